@@ -1,0 +1,1 @@
+"""The fixes that the chapters end with, ready to import."""

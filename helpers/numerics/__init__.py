@@ -1,0 +1,1 @@
+"""Tools that tell rounding from a bug."""

@@ -1,0 +1,156 @@
+"""How far apart two tensors are, measured in several ways at once."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float64, Shaped
+from torch import Tensor
+
+from helpers.numerics.report import Report
+
+PIECE = 1 << 20  # elements widened to float64 at a time
+SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Report):
+    """The result of `compare`.
+
+    Attributes:
+        equal: Every value is the same. NaN matches NaN, and 0.0 matches -0.0.
+        same_bits: The dtypes and all the bits are the same.
+        max_abs: The largest absolute difference.
+        rel_l2: The length of the difference over the length of `expected`.
+        max_ulp: The largest difference in steps of `actual`'s dtype, to which `expected` is
+            first rounded.
+        first_mismatch: The first index at which the values differ, or None.
+        mismatches: How many values differ.
+        total: How many values were compared.
+
+    A NaN or an infinity that the other side lacks makes the three distances infinite.
+    """
+
+    equal: bool
+    same_bits: bool
+    max_abs: float
+    rel_l2: float
+    max_ulp: float
+    first_mismatch: tuple[int, ...] | None
+    mismatches: int
+    total: int
+
+    def __str__(self) -> str:
+        if self.equal:
+            return f"{'same bits' if self.same_bits else 'equal'} in all {self.total:,} values"
+        return (
+            f"{self.mismatches:,} of {self.total:,} values differ "
+            f"({100 * self.mismatches / self.total:.3g}%), first at {self.first_mismatch}\n"
+            f"max_abs {self.max_abs:.3g}, rel_l2 {self.rel_l2:.3g}, max_ulp {self.max_ulp:,.0f}"
+        )
+
+
+def compare(actual: Shaped[Tensor, "*shape"], expected: Shaped[Tensor, "*shape"]) -> Comparison:
+    """Measure the difference between two tensors or arrays of one shape.
+
+    They may differ in dtype and device. Shapes are never broadcast.
+    """
+    actual, expected = as_tensor(actual), as_tensor(expected)
+    if actual.shape != expected.shape:
+        raise ValueError(
+            f"shapes differ: actual is {tuple(actual.shape)}, expected is {tuple(expected.shape)}"
+        )
+    same_bits = actual.dtype == expected.dtype
+    max_abs = max_ulp = error_norm = expected_norm = 0.0
+    seen = mismatches = 0
+    first = None
+    for a, e in zip(_pieces(actual), _pieces(expected), strict=True):
+        e = e.to(a.device)
+        same_bits = same_bits and torch.equal(_bits(a), _bits(e))
+        gap = _gap(a, e)
+        expected_norm = math.hypot(expected_norm, _norm(e.double().nan_to_num(0.0, 0.0, 0.0)))
+        differs = gap != 0
+        if count := int(differs.sum()):
+            if first is None:
+                flat = seen + int(differs.byte().argmax())
+                first = tuple(int(i) for i in np.unravel_index(flat, actual.shape))
+            mismatches += count
+            max_abs = max(max_abs, float(gap.max()))
+            error_norm = math.hypot(error_norm, _norm(gap))
+            steps = _steps(a, e) if a.is_floating_point() else gap
+            max_ulp = max(max_ulp, float(steps.where(differs, 0.0).max()))
+        seen += len(a)
+    rel_l2 = error_norm / expected_norm if expected_norm else (math.inf if mismatches else 0.0)
+    return Comparison(not mismatches, same_bits, max_abs, rel_l2, max_ulp, first, mismatches, seen)
+
+
+def as_tensor(value: Any) -> Shaped[Tensor, "..."]:
+    """A real tensor without gradients. Complex values gain a last axis of two."""
+    if not isinstance(value, Tensor):
+        array = np.asarray(value)
+        if array.dtype.kind not in "biufc":
+            raise TypeError(f"expected a tensor or an array of numbers, not {type(value).__name__}")
+        native = array.dtype.newbyteorder("=")
+        value = torch.from_numpy(np.require(array, native, ["C", "W"]))
+    value = value.detach()
+    return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+
+
+def _pieces(tensor: Shaped[Tensor, "..."]) -> Iterator[Shaped[Tensor, " piece"]]:
+    """The values in row-major order, without ever copying the whole tensor."""
+    if tensor.numel() <= PIECE:
+        if tensor.numel():
+            yield tensor.reshape(-1)
+    elif len(tensor) == 1:
+        yield from _pieces(tensor[0])
+    else:
+        for part in tensor.split(max(1, PIECE // tensor[0].numel())):
+            yield from _pieces(part)
+
+
+def _bits(values: Shaped[Tensor, " n"]) -> Shaped[Tensor, " n"]:
+    return values.view(SIGNED[values.element_size()])
+
+
+def _norm(values: Float64[Tensor, " n"]) -> float:
+    """The Euclidean length, scaled so that the squares neither overflow nor vanish."""
+    top = float(values.abs().max())
+    return top if top in (0.0, math.inf) else top * float((values / top).norm())
+
+
+def _gap(a: Shaped[Tensor, " n"], e: Shaped[Tensor, " n"]) -> Float64[Tensor, " n"]:
+    """|a - e|: zero where NaNs or infinities match, infinite where they do not."""
+    if not (a.is_floating_point() or e.is_floating_point()):
+        return _integer_gap(a, e)
+    a, e = a.double(), e.double()
+    same: Bool[Tensor, " n"] = (a == e) | (a.isnan() & e.isnan())
+    return (a - e).abs().nan_to_num(math.inf, math.inf).where(~same, 0.0)
+
+
+def _integer_gap(a: Shaped[Tensor, " n"], e: Shaped[Tensor, " n"]) -> Float64[Tensor, " n"]:
+    """Subtract in 32-bit halves: int64 would overflow, and float64 would lose the low bits."""
+
+    def halves(values: Shaped[Tensor, " n"]) -> tuple[Tensor, Tensor]:
+        wide = values.long()
+        high = (wide >> 32) & 0xFFFFFFFF if values.dtype == torch.uint64 else wide >> 32
+        return high, wide & 0xFFFFFFFF
+
+    (a_high, a_low), (e_high, e_low) = halves(a), halves(e)
+    return ((a_high - e_high).double() * 2.0**32 + (a_low - e_low).double()).abs()
+
+
+def _steps(a: Shaped[Tensor, " n"], e: Shaped[Tensor, " n"]) -> Float64[Tensor, " n"]:
+    """How many values of `a`'s dtype lie from one to the other."""
+
+    def rank(values: Shaped[Tensor, " n"]) -> Shaped[Tensor, " n"]:
+        # Without its sign bit, a float read as an integer counts the steps from zero.
+        bits = _bits(values)
+        magnitude = bits & torch.iinfo(bits.dtype).max
+        return torch.where(bits < 0, -magnitude, magnitude)
+
+    wide, limit = e.double(), torch.finfo(a.dtype).max
+    steps = _integer_gap(rank(a), rank(wide.clamp(-limit, limit).to(a.dtype)))
+    return steps.where(a.double().isfinite() & wide.isfinite(), math.inf)

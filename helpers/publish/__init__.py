@@ -1,0 +1,1 @@
+"""Running notebooks, keeping their records and building the site."""

@@ -1,0 +1,1 @@
+"""Slow, plain oracles that run in float64."""
