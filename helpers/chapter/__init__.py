@@ -1,0 +1,29 @@
+"""What a notebook shows: claims, tables, figures, widgets and exercises."""
+
+from helpers.chapter.claims import Need, claim, error_of
+from helpers.chapter.conditions import at_least, at_most, between, contains, equals
+from helpers.chapter.exercises import Exercise
+from helpers.chapter.figures import COLORS, figure, show, slider
+from helpers.chapter.machine import environment, start
+from helpers.chapter.text import excerpt, listing, table
+
+__all__ = [
+    "COLORS",
+    "Exercise",
+    "Need",
+    "at_least",
+    "at_most",
+    "between",
+    "claim",
+    "contains",
+    "environment",
+    "equals",
+    "error_of",
+    "excerpt",
+    "figure",
+    "listing",
+    "show",
+    "slider",
+    "start",
+    "table",
+]

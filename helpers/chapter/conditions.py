@@ -1,0 +1,38 @@
+"""What a claim's value must satisfy, as a test and in words."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from helpers.values import plain, worded
+
+
+class Condition(NamedTuple):
+    """A test of a value, and the words that a page shows for it. NaN passes none of them."""
+
+    words: str
+    test: Callable[[Any], bool]
+
+
+def equals(expected: Any) -> Condition:
+    """The value is exactly `expected`."""
+    return Condition(worded(plain(expected)), lambda value: value == plain(expected))
+
+
+def at_least(bound: float) -> Condition:
+    """The value is `bound` or more."""
+    return Condition(f"at least {worded(bound)}", lambda value: float(value) >= bound)
+
+
+def at_most(bound: float) -> Condition:
+    """The value is `bound` or less."""
+    return Condition(f"at most {worded(bound)}", lambda value: float(value) <= bound)
+
+
+def between(low: float, high: float) -> Condition:
+    """The value lies from `low` to `high`, both included."""
+    return Condition(f"{worded(low)} to {worded(high)}", lambda value: low <= float(value) <= high)
+
+
+def contains(part: str) -> Condition:
+    """The value is a text or a list with `part` in it."""
+    return Condition(f"to contain “{part}”", lambda value: part in value)

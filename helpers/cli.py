@@ -1,0 +1,89 @@
+"""The `casebook` command. Exit status: 0 fine, 1 a finding or a failed run, 2 bad input."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+from helpers.errors import Failure, InputError
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a bad argument in one line, like any other bad input."""
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`")
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < 1e9:
+        raise argparse.ArgumentTypeError(f"must be a positive number of seconds, not {text}")
+    return float(text)
+
+
+def parser() -> Parser:
+    top = Parser(prog="casebook", description="Run, record and build the Kernel Casebook.")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, home: str = "publish") -> argparse.ArgumentParser:
+        new = commands.add_parser(name, help=summary, description=summary)
+        new.set_defaults(home=home)
+        return new
+
+    run = command("run", "execute notebooks, and compare their claims with the GPU records")
+    run.add_argument("cases", nargs="*", metavar="CASE", help="default: all of them")
+    run.add_argument(
+        "-p",
+        dest="parameters",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "VALUE"),
+        help="set a notebook parameter; may be repeated",
+    )
+    run.add_argument("--out", type=Path, metavar="DIR", help="default: _build/runs")
+    run.add_argument("--timeout", type=seconds, default=1800, help="for each case; default: 1800")
+    run.add_argument(
+        "--strict", action="store_true", help="fail a claim not reproduced on a pinned version"
+    )
+
+    record = command("record", "adopt the GPU runs in a folder as the records")
+    record.add_argument("folder", type=Path, metavar="DIR")
+
+    build = command("build", "build the site")
+    build.add_argument("--out", type=Path, metavar="DIR", help="default: _build/html")
+    build.add_argument("--fresh", action="store_true", help="show this machine's runs")
+
+    status = command("status", "say whether each GPU record is current")
+    status.add_argument("--json", action="store_true", help="print every claim, as JSON")
+
+    command("doctor", "say what this machine can run, and how to install the rest")
+    return top
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up code runs
+    try:
+        options = parser().parse_args(arguments)
+        commands = import_module(f"helpers.{options.home}.commands")
+        return int(getattr(commands, options.command)(options))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except InputError as error:
+        return _stop(" ".join(str(error).splitlines()), 2)
+    except OSError as error:
+        return _stop(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
+    except Failure as error:
+        return _stop(str(error), 1)
+    except KeyboardInterrupt:
+        return _stop("interrupted", 1)
+
+
+def _stop(message: str, status: int) -> int:
+    print(f"casebook: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,85 @@
+"""Facts about this process and the machine under it."""
+
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import resource
+import subprocess
+import sys
+from typing import Any
+
+PACKAGES = (
+    *("torch", "triton", "transformers", "mamba-ssm", "causal-conv1d", "flash-attn", "specforge"),
+    *("safetensors", "numpy", "papermill"),
+)
+# A package that is installed without its compiled extension cannot use the GPU.
+EXTENSIONS = {
+    "causal-conv1d": "causal_conv1d_cuda",
+    "flash-attn": "flash_attn_2_cuda",
+    "fused-dense-lib": "fused_dense_lib",
+}
+MATMUL_FLAGS = (
+    "fp32_precision",
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction_split_k",
+    "allow_fp16_accumulation",
+)
+
+chosen: dict[str, Any] = {}  # the device and seed that a notebook started with
+peaks = {"gpu": 0}  # the GPU's high-water mark before its counter was last reset
+
+
+def version(package: str | None) -> str | None:
+    """The installed version, or None."""
+    try:
+        return importlib.metadata.version(package) if package else None
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def has(package: str) -> bool:
+    """Whether the package is installed, with its compiled extension if it has one."""
+    if package in EXTENSIONS:
+        return importlib.util.find_spec(EXTENSIONS[package]) is not None
+    return version(package) is not None
+
+
+def driver() -> str | None:
+    """The NVIDIA driver's version, or None."""
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(query, text=True, timeout=20).split()[0]
+    except (OSError, subprocess.SubprocessError, IndexError):
+        return None
+
+
+def installation() -> dict[str, Any]:
+    """The part of a run's environment that is known even if its kernel has died."""
+    return {
+        "python": platform.python_version(),
+        "cpu": f"{platform.machine()}, {os.cpu_count()} cores",
+        "packages": {name: found for name in PACKAGES if (found := version(name))},
+        **dict.fromkeys(["card", "driver", "cuda", "seed", "matmul"]),
+        **dict.fromkeys(["peak_host_bytes", "peak_gpu_bytes"]),
+    }
+
+
+def snapshot() -> dict[str, Any]:
+    """The environment of this process, as a run stores it. `card` is None on a CPU."""
+    facts = installation() | {"seed": chosen.get("seed")}
+    facts["peak_host_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    if (torch := sys.modules.get("torch")) is None:
+        return facts
+    facts["matmul"] = {
+        flag: getattr(torch.backends.cuda.matmul, flag, None) for flag in MATMUL_FLAGS
+    }
+    if torch.cuda.is_initialized() and chosen.get("device") != "cpu":
+        facts |= {
+            "card": torch.cuda.get_device_name(),
+            "driver": driver(),
+            "cuda": torch.version.cuda,
+            "peak_gpu_bytes": max(peaks["gpu"], torch.cuda.max_memory_allocated()),
+        }
+    return facts

@@ -1,0 +1,126 @@
+"""The commands that work on the book. Each prints its result and returns an exit status."""
+
+import json
+import re
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from helpers.errors import InputError
+from helpers.publish import parameters, records
+from helpers.publish.doctor import examine
+from helpers.publish.project import Project
+from helpers.publish.runs import Run
+
+
+def run(options: Namespace) -> int:
+    from helpers.publish.runner import run_case
+
+    project = Project.find()
+    cases, out = project.cases(options.cases), options.out or project.runs
+    if out.resolve() in (project.records.resolve(), (project.root / "notebooks").resolve()):
+        raise InputError(f"--out {out} would overwrite the book's own files; choose another folder")
+    known = {case: parameters.defaults(case, project.notebook(case)) for case in cases}
+    values = parameters.assign(dict(options.parameters), known)
+    pinned = _pinned(project) if options.strict else None
+    out.mkdir(parents=True, exist_ok=True)
+    results = []
+    for case in cases:
+        result = run_case(
+            project, case, out, values[case], timeout=options.timeout, pinned=pinned, progress=_tick
+        )
+        results.append(result)
+        _tick("")
+        if result.facts.status == "interrupted":
+            break
+    for result in results:
+        _report(project, result, out)
+    return 0 if all(result.passed for result in results) else 1
+
+
+def record(options: Namespace) -> int:
+    project, source = Project.find(), options.folder
+    paths = sorted(source.glob("[!.]*.ipynb")) if source.is_dir() else [source]
+    if not paths:
+        raise InputError(f"{source} holds no executed notebooks")
+    refused = False
+    for path in paths:
+        try:
+            adopted = records.adopt(project, path)
+            print(f"{adopted.facts.case}: recorded on {adopted.card}; {adopted.tally()}")
+        except InputError as error:
+            refused = True
+            print(f"casebook: {error}", file=sys.stderr)
+    return 2 if refused else 0
+
+
+def build(options: Namespace) -> int:
+    from helpers.publish import site
+
+    project = Project.find()
+    out = options.out or project.output / "html"
+    site.build(project, out, options.fresh)
+    print(f"built {out / 'index.html'}")
+    return 0
+
+
+def status(options: Namespace) -> int:
+    project = Project.find()
+    if options.json:
+        report = records.status(project)
+        print(json.dumps(report, indent=2))
+        return int(any(entry["stale"] for entry in report.values()))
+    found = {case: records.look_up(project, case) for case in project.cases()}
+    for case, (kept, trouble) in found.items():
+        if trouble:
+            print(f"{case}: the record is {trouble}")
+        elif kept:
+            print(f"{case}: current; {kept.card}, {kept.facts.date[:10]}; {kept.tally()}")
+        else:
+            print(f"{case}: needs no GPU, so it has no record")
+    return int(any(trouble for _, trouble in found.values()))
+
+
+def doctor(options: Namespace) -> int:
+    lines, all_run = examine(Project.find())
+    print("\n".join(lines).rstrip())
+    return 0 if all_run else 1
+
+
+def _tick(line: str) -> None:
+    """Progress: one line that rewrites itself in a terminal, and a line a cell in a log."""
+    if sys.stdout.isatty():
+        print(f"\r\x1b[K{line}", end="", flush=True)
+    elif line:
+        print(line, flush=True)
+
+
+def _report(project: Project, result: Run, out: Path) -> None:
+    case, facts = result.facts.case, result.facts
+    if not result.passed:
+        print(f"{case}: {facts.status.upper()}: {facts.problem}")
+        print(f"  the output so far is in {out / case}.ipynb")
+        return
+    print(f"{case}: passed on {result.card or 'the CPU'} in {facts.seconds:.0f} s; {result.tally()}")
+    for id, claim in result.claims.items():
+        if claim["status"] == "not reproduced":
+            print(f"  {id}: {records.outcome(claim)}; expected {claim['condition']}")
+    try:
+        kept, trouble = records.look_up(project, case)
+    except InputError as error:
+        kept, trouble = None, f"unreadable: {error}"
+    if trouble:
+        print(f"  the GPU record is {trouble}")
+    if kept:
+        lines = records.differences(result, kept)
+        print(f"  {'these claims differ' if lines else 'no claim differs'} from the GPU record")
+        for line in lines:
+            print(f"    {line}")
+
+
+def _pinned(project: Project) -> dict[str, str]:
+    locks = sorted((project.root / ".ci").glob("*.lock"))
+    if not locks:
+        raise InputError("--strict needs the pinned versions in .ci/, which this casebook lacks")
+    text = "\n".join(lock.read_text(encoding="utf-8-sig") for lock in locks)
+    return {name.lower().replace("_", "-"): v for name, v in re.findall(r"(?m)^(\S+)==(\S+)", text)}

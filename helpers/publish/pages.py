@@ -1,0 +1,101 @@
+"""A chapter's page: the notebook's current text, with the outputs of a run."""
+
+import copy
+import re
+
+from nbformat import NotebookNode
+from nbformat.v4 import new_markdown_cell
+
+from helpers.errors import InputError
+from helpers.publish.fingerprint import cell_digest
+from helpers.publish.project import tags
+from helpers.publish.runs import Run
+from helpers.values import worded
+
+PLACEHOLDER = re.compile(r"\{\{\s*([a-z0-9]+(?:-[a-z0-9]+)*)\s*\}\}")
+CODE_OR_MATHS = re.compile(r"(```(?!\{).*?```|(?<!`)`[^`\n]+`|\$\$.*?\$\$)", re.DOTALL)
+HEADLINE_PACKAGES = ("torch", "triton", "transformers", "mamba-ssm", "causal-conv1d", "flash-attn")
+
+
+def page(source: NotebookNode, run: Run, fresh: Run | None, warning: str | None) -> NotebookNode:
+    """Join `source` and `run` by cell id. An exercise edited since `run` takes `fresh`'s output."""
+    result = copy.deepcopy(source)
+    result.cells = [cell for cell in result.cells if "injected-parameters" not in tags(cell)]
+    executed = {
+        (cell.id, cell_digest(cell)): cell
+        for one in filter(None, [fresh, run])
+        for cell in one.notebook.cells
+        if cell.cell_type == "code"
+    }
+    for cell in result.cells:
+        if cell.cell_type == "markdown":
+            cell.source = _filled(cell, run)
+        elif cell.cell_type == "code":
+            twin = executed.get((cell.id, cell_digest(cell)))
+            cell.outputs = copy.deepcopy(twin.outputs) if twin else []
+            cell.execution_count = None
+            _fold(cell, run)
+    result.metadata = NotebookNode(
+        kernelspec=run.notebook.metadata.kernelspec,
+        language_info={"name": "python", "pygments_lexer": "ipython3"},
+    )
+    if widgets := run.notebook.metadata.get("widgets"):
+        result.metadata.widgets = widgets
+    _add_header(result, run, warning)
+    return result
+
+
+def literal(text: object) -> str:
+    """Text that stays text in Markdown, MyST and HTML."""
+    return re.sub(r"[^\w ,]|_", lambda match: f"&#{ord(match[0])};", " ".join(str(text).split()))
+
+
+def provenance(run: Run) -> str:
+    """Where, when and with what a run was made, as Markdown."""
+    facts, environment = run.facts, run.facts.environment
+    packages = environment.get("packages", {})
+    versions = [f"{name} {packages[name]}" for name in HEADLINE_PACKAGES if name in packages]
+    if run.card:
+        versions = [f"driver {environment.get('driver')}", f"CUDA {environment.get('cuda')}", *versions]
+    text = f"**{literal(run.card or 'CPU')}**, {literal(facts.date[:10])}, {facts.seconds:.0f} s. "
+    text += literal(", ".join(versions) + ".") if versions else ""
+    if facts.parameters:
+        changed = ", ".join(f"{name} = {value}" for name, value in facts.parameters.items())
+        text += f" Parameters other than the defaults: {literal(changed)}."
+    return text
+
+
+def _filled(cell: NotebookNode, run: Run) -> str:
+    claims = run.claims
+
+    def value(match: re.Match[str]) -> str:
+        if match[1] not in claims:
+            raise InputError(f"{run.facts.case}: cell {cell.id} quotes {match[0]}, which is no claim")
+        claim = claims[match[1]]
+        return "*(not run)*" if claim["status"] == "not run" else literal(worded(claim["value"]))
+
+    parts = CODE_OR_MATHS.split(cell.source)
+    parts[::2] = [PLACEHOLDER.sub(value, prose) for prose in parts[::2]]
+    return "".join(parts)
+
+
+def _fold(cell: NotebookNode, run: Run) -> None:
+    if "solution" in tags(cell):
+        cell.metadata.tags = [*tags(cell), "hide-cell"]
+        cell.metadata.mystnb = {"code_prompt_show": "Solution", "code_prompt_hide": "Solution"}
+    if "parameters" in tags(cell) and run.facts.parameters:
+        changed = "".join(f"\n{name} = {value!r}" for name, value in run.facts.parameters.items())
+        cell.source += f"\n\n# This run changed:{changed}"
+
+
+def _add_header(result: NotebookNode, run: Run, warning: str | None) -> None:
+    """Put the run's provenance straight under the title."""
+    text = f"Outputs from {provenance(run)} Claims: {run.tally()}."
+    header = f"::::{{container}} provenance\n{text}\n::::"
+    if warning:
+        header = f"::::{{warning}}\n{literal(warning)}\n::::\n\n{header}"
+    for cell in result.cells:
+        if cell.cell_type == "markdown" and (title := re.search(r"^# .*$", cell.source, re.M)):
+            cell.source = f"{cell.source[: title.end()]}\n\n{header}\n{cell.source[title.end() :]}"
+            return
+    result.cells.insert(0, new_markdown_cell(f"# {literal(run.facts.case)}\n\n{header}"))

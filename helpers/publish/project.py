@@ -1,0 +1,102 @@
+"""Where a casebook keeps its files, and how its notebooks are read and written."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import nbformat
+from nbformat import NotebookNode
+
+import helpers
+from helpers.errors import InputError
+
+PACKAGE = Path(helpers.__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Project:
+    """`root` holds `notebooks/` and `book/`. Everything generated goes under `output`."""
+
+    root: Path
+    output: Path
+
+    @classmethod
+    def find(cls) -> Self:
+        """The casebook around the working directory, or else the one that this package is from."""
+        here = Path.cwd()
+        for folder in (here, *here.parents, PACKAGE.parent):
+            if (folder / "notebooks").is_dir() and (folder / "book" / "_toc.yml").is_file():
+                return cls(folder, folder / "_build")
+        raise InputError(f"no casebook here: {here} is not inside a folder with notebooks/ and book/")
+
+    @property
+    def package(self) -> Path:
+        """The `helpers` that this casebook's notebooks import."""
+        own = self.root / "helpers"
+        return own if (own / "__init__.py").is_file() else PACKAGE
+
+    @property
+    def runs(self) -> Path:
+        return self.output / "runs"
+
+    @property
+    def records(self) -> Path:
+        return self.root / "book" / "recorded"
+
+    def cases(self, wanted: Sequence[str] = ()) -> list[str]:
+        """The wanted cases, or all of them. A case may be given as the path of its notebook."""
+        known = sorted(path.stem for path in (self.root / "notebooks").glob("[!.]*.ipynb"))
+        names = [Path(name).stem if name.endswith(".ipynb") else name for name in wanted]
+        for name in names:
+            if name not in known:
+                raise InputError(f"unknown case {name!r}; the cases are {', '.join(known)}")
+        return list(dict.fromkeys(names)) or known
+
+    def notebook(self, case: str) -> NotebookNode:
+        return read_notebook(self.root / "notebooks" / f"{case}.ipynb")
+
+    def uses_gpu(self, case: str) -> bool:
+        """False for a notebook whose metadata says that it needs no GPU, and so has no record."""
+        return bool(self.notebook(case).metadata.get("casebook", {}).get("gpu", True))
+
+
+def read_notebook(path: Path) -> NotebookNode:
+    """Read a notebook in any Unicode encoding. Cells without ids get ids by position."""
+    try:
+        data = json.loads(path.read_bytes())
+        if data["nbformat"] != 4:
+            raise ValueError(f"it has notebook format {data['nbformat']}, not 4")
+        data["nbformat_minor"] = max(5, data["nbformat_minor"])
+        ids = [cell.setdefault("id", f"cell-{n}") for n, cell in enumerate(data["cells"], 1)]
+        if repeated := [name for name in ids if ids.count(name) > 1]:
+            raise ValueError(f"two cells have the id {repeated[0]!r}")
+        nbformat.validate(data)
+        return nbformat.v4.to_notebook(data)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path}: not a notebook: the JSON has another structure") from error
+    except (ValueError, nbformat.ValidationError) as error:
+        raise InputError(f"{path}: not a notebook: {str(error).splitlines()[0][:200]}") from error
+
+
+def write_notebook(notebook: NotebookNode, path: Path) -> None:
+    write_whole(path, (nbformat.writes(notebook) + "\n").encode())
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replace a file in one step, so that no reader ever sees half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def tags(cell: NotebookNode) -> list[str]:
+    return list(cell.metadata.get("tags", []))

@@ -1,0 +1,81 @@
+"""The GPU records: adopting a run as one, and saying whether each is current."""
+
+from pathlib import Path
+from typing import Any
+
+from helpers.errors import InputError
+from helpers.publish.project import Project, write_whole
+from helpers.publish.runs import Run
+from helpers.values import worded
+
+
+def adopt(project: Project, path: Path) -> Run:
+    """Copy a run, byte for byte, to be its case's record."""
+    run = Run.read(path)
+    case = run.facts.case
+    if case not in project.cases():
+        raise InputError(f"{path}: refused: there is no case {case!r}")
+    if not project.uses_gpu(case):
+        raise InputError(f"{path}: refused: {case} needs no GPU, so it has no record")
+    if not run.passed:
+        raise InputError(f"{path}: refused: the run {_ended(run)}: {run.facts.problem}")
+    if run.card is None:
+        raise InputError(f"{path}: refused: it ran on a CPU")
+    if reason := run.staleness(project, case):
+        raise InputError(f"{path}: refused: it is stale: {reason}")
+    write_whole(project.records / f"{case}.ipynb", path.read_bytes())
+    return run
+
+
+def look_up(project: Project, case: str) -> tuple[Run | None, str | None]:
+    """The case's record, and why it cannot be shown, if it cannot."""
+    if not project.uses_gpu(case):
+        return None, None
+    record = Run.find(project.records, case)
+    if record is None:
+        return None, "missing"
+    if not record.passed or record.card is None:
+        return record, "not valid: it is not a passed run on a GPU"
+    reason = record.staleness(project, case)
+    return record, reason and f"stale: {reason}"
+
+
+def status(project: Project) -> dict[str, Any]:
+    """What `casebook status --json` prints."""
+    report = {}
+    for case in project.cases():
+        record, trouble = look_up(project, case)
+        claims = record.claims if record else {}
+        report[case] = {
+            "device": record and record.card,
+            "stale": trouble is not None,
+            "claims": {id: {"status": c["status"], "value": c["value"]} for id, c in claims.items()},
+        }
+    return report
+
+
+def differences(run: Run, record: Run) -> list[str]:
+    """One line for each claim whose status or value is not the record's."""
+    here, there = run.claims, record.claims
+    lines = [
+        f"{id}: {outcome(here.get(id))} here; {outcome(there.get(id))} in the record"
+        for id in here | there
+        if outcome(here.get(id)) != outcome(there.get(id))
+        and here.get(id, {}).get("status") != "not run"
+    ]
+    skipped = [id for id in there if here.get(id, {}).get("status") == "not run"]
+    skipped = [id for id in skipped if there[id]["status"] != "not run"]
+    return [*lines, f"not run here: {', '.join(skipped)}"] if skipped else lines
+
+
+def outcome(claim: Any) -> str:
+    """Such as "held (0.33)"."""
+    if claim is None:
+        return "absent"
+    if claim["status"] == "not run":
+        return "not run"
+    return f"{claim['status']} ({worded(claim['value'])})"
+
+
+def _ended(run: Run) -> str:
+    return "was interrupted" if run.facts.status == "interrupted" else str(run.facts.status)

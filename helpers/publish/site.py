@@ -1,0 +1,101 @@
+"""Build the site in a staging folder, and put it in place only if all went well."""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import yaml
+
+from helpers.errors import Failure, InputError
+from helpers.publish import records, vendor
+from helpers.publish.pages import page
+from helpers.publish.project import Project, write_notebook
+from helpers.publish.runner import run_case
+from helpers.publish.runs import Run
+from helpers.publish.status_page import Chapter, status_page
+
+MARKER = ".casebook"  # only a folder that holds this file, or nothing, is ever replaced
+
+
+def build(project: Project, out: Path, fresh: bool = False) -> None:
+    """Write the site to `out`. With `fresh`, pages show this machine's runs, not the records."""
+    out = out.resolve()
+    if importlib.util.find_spec("jupyter_book") is None:
+        raise InputError("jupyter-book is not installed; `casebook doctor` has the command")
+    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not (out / MARKER).exists())):
+        raise InputError(f"{out} holds something other than a built casebook; choose another --out")
+    chapters = [_chapter(project, case, fresh) for case in project.cases()]
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        stage = Path(folder, "book")
+        _stage(project, chapters, fresh, stage)
+        _install(_jupyter_book(stage), out)
+
+
+def _chapter(project: Project, case: str, want_fresh: bool) -> Chapter:
+    """Gather a case's runs, and run it now if its page needs a fresh run that is not there."""
+    record, trouble = records.look_up(project, case)
+    fresh = Run.find(project.runs, case)
+    if fresh and fresh.staleness(project, case):
+        fresh = None
+    if fresh is None and (want_fresh or trouble or record is None):
+        fresh = run_case(project, case, project.runs)
+    if fresh and not fresh.passed:
+        raise Failure(
+            f"{case}: its last run did not pass, so the site was left as it was "
+            f"({fresh.facts.problem}); `casebook run {case}` runs it again"
+        )
+    return Chapter(case, record, trouble, fresh)
+
+
+def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: Path) -> None:
+    shutil.copytree(project.root / "book", stage, ignore=shutil.ignore_patterns("recorded", ".*"))
+    for case, record, trouble, fresh in chapters:
+        shown = fresh if want_fresh or trouble or record is None else record
+        assert shown is not None
+        warning = trouble and (
+            f"This chapter's GPU record is {trouble}. The outputs below are from a fresh run on "
+            "the machine that built the site, and the text may describe results that it lacks."
+        )
+        notebook = page(project.notebook(case), shown, fresh, warning)
+        write_notebook(notebook, stage / "chapters" / f"{case}.ipynb")
+    (stage / "status.md").write_text(status_page(chapters), encoding="utf-8")
+
+    config = yaml.safe_load((project.root / "_config.yml").read_bytes())
+    cache, static = project.output / "vendor", stage / "assets"
+    config["sphinx"]["config"] |= {
+        "nb_ipywidgets_js": {vendor.address("widgets", cache, static): {"defer": "defer"}},
+        "mathjax_path": vendor.address("maths", cache, static),
+    }
+    (stage / "_config.yml").write_text(yaml.safe_dump(config), encoding="utf-8")
+
+
+def _jupyter_book(stage: Path) -> Path:
+    script = "from jupyter_book.cli.main import main; main()"
+    command = [sys.executable, "-c", script, "build", ".", "-W", "-n", "--keep-going", "-q"]
+    result = subprocess.run(command, cwd=stage, capture_output=True, text=True)
+    if result.returncode:
+        log = re.sub(r"\x1b\[[\d;]*m", "", result.stderr).replace(f"{stage}/", "").splitlines()
+        warnings = [line for line in log if re.search("WARNING|ERROR|CRITICAL", line)]
+        details = "\n".join(warnings or log[-20:])
+        raise Failure(f"Jupyter Book failed, so the site was left as it was:\n{details}")
+    return stage / "_build" / "html"
+
+
+def _install(html: Path, out: Path) -> None:
+    (html / MARKER).touch()
+    (html / ".nojekyll").touch()
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as folder:
+        new, old = Path(folder, "new"), Path(folder, "old")
+        shutil.copytree(html, new)
+        try:
+            if out.exists():
+                out.rename(old)
+            new.rename(out)
+        finally:
+            if old.exists() and not out.exists():
+                old.rename(out)
