@@ -2,6 +2,7 @@
 
 from helpers.chapter.claims import Need, claim, error_of
 from helpers.chapter.conditions import at_least, at_most, between, contains, equals
+from helpers.chapter.editing import edited_copy
 from helpers.chapter.exercises import Exercise
 from helpers.chapter.figures import COLORS, figure, show, slider
 from helpers.chapter.machine import environment, start
@@ -16,6 +17,7 @@ __all__ = [
     "between",
     "claim",
     "contains",
+    "edited_copy",
     "environment",
     "equals",
     "error_of",

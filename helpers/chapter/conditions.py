@@ -33,6 +33,6 @@ def between(low: float, high: float) -> Condition:
     return Condition(f"{worded(low)} to {worded(high)}", lambda value: low <= float(value) <= high)
 
 
-def contains(part: str) -> Condition:
+def contains(part: str | int) -> Condition:
     """The value is a text or a list with `part` in it."""
     return Condition(f"to contain “{part}”", lambda value: part in value)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import warnings
 from collections.abc import Sequence
 from html import escape
 
@@ -27,6 +28,8 @@ def start(device: str = "auto", seed: int = 0, *, gpu_needs: Sequence[str] = ())
         raise RuntimeError(f"device=cuda needs {' and '.join(missing)}; see `casebook doctor`")
     if device == "cpu" or missing:
         os.environ["TRITON_INTERPRET"] = "1"
+        # The interpreter computes in NumPy, which warns of overflows that a GPU passes over.
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")
         reason = f" The full size needs {' and '.join(missing)}." if missing else ""
         device, text = "cpu", f"On the CPU, at a small size, with seed {seed}.{reason}"
     else:

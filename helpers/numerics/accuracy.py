@@ -87,5 +87,7 @@ def _beyond(
             found = first_change(name, said, actual, expected, [index])
             assert found is not None
             rows = row_errors(a, e)
-            return replace(found, token=int((rows >= min(limit, float(rows.max()))).byte().argmax()))
+            return replace(
+                found, token=int((rows >= min(limit, float(rows.max()))).byte().argmax())
+            )
     return None

@@ -101,7 +101,9 @@ def _report(project: Project, result: Run, out: Path) -> None:
         print(f"{case}: {facts.status.upper()}: {facts.problem}")
         print(f"  the output so far is in {out / case}.ipynb")
         return
-    print(f"{case}: passed on {result.card or 'the CPU'} in {facts.seconds:.0f} s; {result.tally()}")
+    print(
+        f"{case}: passed on {result.card or 'the CPU'} in {facts.seconds:.0f} s; {result.tally()}"
+    )
     for id, claim in result.claims.items():
         if claim["status"] == "not reproduced":
             print(f"  {id}: {records.outcome(claim)}; expected {claim['condition']}")

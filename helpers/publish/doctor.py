@@ -6,7 +6,9 @@ import shutil
 from helpers import machine
 from helpers.publish.project import Project
 
-WORKSTATION = "conda env create -f environment.yml && conda activate kernel-casebook && make kernels"
+WORKSTATION = (
+    "conda env create -f environment.yml && conda activate kernel-casebook && make kernels"
+)
 PIP = "pip install --no-build-isolation"
 MAMBA_FOR_CPU = (
     f"MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE {PIP} --no-deps mamba-ssm==2.3.2.post1"

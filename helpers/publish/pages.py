@@ -56,7 +56,11 @@ def provenance(run: Run) -> str:
     packages = environment.get("packages", {})
     versions = [f"{name} {packages[name]}" for name in HEADLINE_PACKAGES if name in packages]
     if run.card:
-        versions = [f"driver {environment.get('driver')}", f"CUDA {environment.get('cuda')}", *versions]
+        versions = [
+            f"driver {environment.get('driver')}",
+            f"CUDA {environment.get('cuda')}",
+            *versions,
+        ]
     text = f"**{literal(run.card or 'CPU')}**, {literal(facts.date[:10])}, {facts.seconds:.0f} s. "
     text += literal(", ".join(versions) + ".") if versions else ""
     if facts.parameters:
@@ -70,7 +74,9 @@ def _filled(cell: NotebookNode, run: Run) -> str:
 
     def value(match: re.Match[str]) -> str:
         if match[1] not in claims:
-            raise InputError(f"{run.facts.case}: cell {cell.id} quotes {match[0]}, which is no claim")
+            raise InputError(
+                f"{run.facts.case}: cell {cell.id} quotes {match[0]}, which is no claim"
+            )
         claim = claims[match[1]]
         return "*(not run)*" if claim["status"] == "not run" else literal(worded(claim["value"]))
 

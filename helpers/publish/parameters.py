@@ -13,7 +13,12 @@ from helpers.publish.fingerprint import python_of
 from helpers.publish.project import tags
 
 TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-KINDS = {bool: "true or false", int: "a whole number", float: "a number", list: "a list like [1, 2]"}
+KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    list: "a list like [1, 2]",
+}
 
 
 def defaults(case: str, notebook: NotebookNode) -> dict[str, Any]:

@@ -30,7 +30,9 @@ class Project:
         for folder in (here, *here.parents, PACKAGE.parent):
             if (folder / "notebooks").is_dir() and (folder / "book" / "_toc.yml").is_file():
                 return cls(folder, folder / "_build")
-        raise InputError(f"no casebook here: {here} is not inside a folder with notebooks/ and book/")
+        raise InputError(
+            f"no casebook here: {here} is not inside a folder with notebooks/ and book/"
+        )
 
     @property
     def package(self) -> Path:
@@ -49,6 +51,8 @@ class Project:
     def cases(self, wanted: Sequence[str] = ()) -> list[str]:
         """The wanted cases, or all of them. A case may be given as the path of its notebook."""
         known = sorted(path.stem for path in (self.root / "notebooks").glob("[!.]*.ipynb"))
+        if not known:
+            raise InputError(f"{self.root / 'notebooks'} holds no notebooks")
         names = [Path(name).stem if name.endswith(".ipynb") else name for name in wanted]
         for name in names:
             if name not in known:

@@ -49,7 +49,9 @@ def status(project: Project) -> dict[str, Any]:
         report[case] = {
             "device": record and record.card,
             "stale": trouble is not None,
-            "claims": {id: {"status": c["status"], "value": c["value"]} for id, c in claims.items()},
+            "claims": {
+                id: {"status": c["status"], "value": c["value"]} for id, c in claims.items()
+            },
         }
     return report
 

@@ -29,7 +29,9 @@ def scrub(notebook: NotebookNode, root: Path, parameters: Iterable[Any]) -> None
         if isinstance(value, list):
             return [clean(item) for item in value]
         if isinstance(value, dict):
-            return NotebookNode({k: v if k.startswith("image/") else clean(v) for k, v in value.items()})
+            return NotebookNode(
+                {k: v if k.startswith("image/") else clean(v) for k, v in value.items()}
+            )
         return value
 
     notebook.metadata = clean(notebook.metadata)

@@ -97,7 +97,9 @@ class Mamba2Reference(nn.Module):
         super().__init__()
         inner = round(expand * d_model)
         if inner % headdim or inner // headdim % ngroups:
-            raise ValueError(f"{inner} channels do not make {ngroups} groups of {headdim}-wide heads")
+            raise ValueError(
+                f"{inner} channels do not make {ngroups} groups of {headdim}-wide heads"
+            )
         heads, channels = inner // headdim, inner + 2 * ngroups * d_state
         self.inner, self.heads, self.ngroups, self.dt_limit = inner, heads, ngroups, dt_limit
         self.in_proj = nn.Linear(d_model, inner + channels + heads, bias=bias)

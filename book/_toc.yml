@@ -1,0 +1,13 @@
+format: jb-book
+root: index
+parts:
+  - caption: Investigations
+    chapters:
+      - file: chapters/mamba2-padding
+  - caption: Manual
+    chapters:
+      - file: manual/install
+      - file: manual/commands
+      - file: manual/claims
+      - file: manual/toolkit
+      - file: status

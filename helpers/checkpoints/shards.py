@@ -1,0 +1,100 @@
+"""One safetensors file: its header, and any tensor or part of one.
+
+The safetensors library maps whole files and reports most damage as one error. Reading the bytes
+here keeps memory at the size of what was asked for, and lets an error name its cause.
+"""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from helpers.checkpoints.files import JSON_LIMIT, open_file, parse_object
+from helpers.errors import InputError
+
+DTYPES = {
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "BOOL": torch.bool,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
+
+
+class Entry(NamedTuple):
+    """Where a tensor is stored. `dtype` is safetensors' name for it, such as "BF16"."""
+
+    path: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+    def read(self) -> Tensor:
+        return self._values(self.start, self.end).reshape(self.shape)
+
+    def pieces(self, size: int = 1 << 24) -> Iterator[Tensor]:
+        """The values, flat, `size` bytes at a time."""
+        for start in range(self.start, self.end, size):
+            yield self._values(start, min(start + size, self.end))
+
+    def _values(self, start: int, end: int) -> Tensor:
+        if self.dtype not in DTYPES:
+            raise InputError(f"{self.path}: {self.name} has the unknown dtype {self.dtype}")
+        dtype = DTYPES[self.dtype]
+        values = torch.empty((end - start) // dtype.itemsize, dtype=dtype, device="cpu")
+        with self.path.open("rb") as file:
+            file.seek(start)
+            if end > start and file.readinto(values.view(torch.uint8).numpy().data) != end - start:
+                raise InputError(f"{self.path}: truncated inside {self.name}")
+        return values
+
+
+def read_header(path: Path) -> dict[str, Entry]:
+    """The file's tensors by name, checked against its size. No tensor is read."""
+    with open_file(path) as file:
+        size, lead = path.stat().st_size, file.read(9)
+        length = int.from_bytes(lead[:8], "little")
+        if size < 8:
+            raise InputError(f"{path}: truncated: it has only {size} bytes")
+        if length > JSON_LIMIT:
+            doubt = "" if lead[8:] == b"{" else "; it may not be a safetensors file"
+            raise InputError(
+                f"{path}: its header claims {length:,} bytes, past the limit of {JSON_LIMIT:,}{doubt}"
+            )
+        if 8 + length > size:
+            raise InputError(f"{path}: truncated inside its header")
+        file.seek(8)
+        header = parse_object(file.read(length), f"{path}: header")
+    header.pop("__metadata__", None)
+    entries = {name: _entry(path, name, fields, 8 + length) for name, fields in header.items()}
+    reached = 8 + length
+    for entry in sorted(entries.values(), key=lambda entry: (entry.start, entry.end)):
+        if entry.start < reached:
+            raise InputError(f"{path}: malformed header: {entry.name} overlaps another tensor")
+        reached = entry.end
+    if reached > size:
+        raise InputError(f"{path}: truncated: it has {size:,} bytes of {reached:,}")
+    return entries
+
+
+def _entry(path: Path, name: str, fields: Any, data: int) -> Entry:
+    match fields:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, end]} if len(
+            shape
+        ) <= 32 and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, end)):
+            known = dtype in DTYPES
+            if start > end or (known and math.prod(shape) * DTYPES[dtype].itemsize != end - start):
+                raise InputError(f"{path}: malformed header: {name}'s size does not fit its shape")
+            return Entry(path, name, dtype, tuple(shape), data + start, data + end)
+    raise InputError(f"{path}: malformed header: {name} lacks a valid dtype, shape or offsets")
