@@ -1,7 +1,7 @@
 """What a notebook shows: claims, tables, figures, widgets and exercises."""
 
 from helpers.chapter.claims import Need, claim, error_of
-from helpers.chapter.conditions import at_least, at_most, between, contains, equals
+from helpers.chapter.conditions import Condition, at_least, at_most, between, contains, equals
 from helpers.chapter.editing import edited_copy
 from helpers.chapter.exercises import Exercise
 from helpers.chapter.figures import COLORS, figure, show, slider
@@ -10,6 +10,7 @@ from helpers.chapter.text import excerpt, listing, table
 
 __all__ = [
     "COLORS",
+    "Condition",
     "Exercise",
     "Need",
     "at_least",

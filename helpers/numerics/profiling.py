@@ -1,5 +1,6 @@
 """Ask the profiler which GPU kernels a call launches."""
 
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +16,12 @@ class Launch(NamedTuple):
     name: str
     start: float
     duration: float
+
+    @property
+    def short_name(self) -> str:
+        """The name without its C++ return type, template arguments and parameters."""
+        name = self.name.removeprefix("void ").replace("(anonymous namespace)::", "")
+        return re.split(r"[<(]", name)[0]
 
 
 def launches(call: Callable[[], Any]) -> list[Launch]:

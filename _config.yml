@@ -1,0 +1,29 @@
+# `casebook build` copies book/ and the chapters' pages to a staging folder and builds that.
+title: Kernel Casebook
+author: the Kernel Casebook's authors
+copyright: "2026"
+only_build_toc_files: true
+exclude_patterns: [assets]
+
+execute:
+  execute_notebooks: "off"
+
+parse:
+  myst_enable_extensions: [colon_fence, deflist, dollarmath]
+
+sphinx:
+  recursive_update: true
+  local_extensions:
+    casebook_pages: extensions
+  config:
+    html_static_path: [assets]
+    html_css_files: [casebook.css]
+    html_js_files: [casebook.js]
+    html_context: {default_mode: auto}
+    html_theme_options:
+      navbar_persistent: []  # with the default, the phone menu's button does nothing
+      use_fullscreen_button: false
+      show_toc_level: 1
+    myst_heading_anchors: 3
+    nb_merge_streams: true
+    nb_render_markdown_format: myst

@@ -1,0 +1,71 @@
+import json
+
+import pytest
+import torch
+
+from helpers.chapter import (
+    Exercise,
+    Need,
+    at_least,
+    at_most,
+    between,
+    claim,
+    contains,
+    equals,
+    error_of,
+)
+from helpers.chapter.claims import ClaimFailed
+from helpers.values import worded
+
+
+def last(shown):
+    return shown[-1][1]["casebook"]["claim"]
+
+
+def test_a_claim_that_holds_is_stored_as_json(shown):
+    claim("small", "It is small.", torch.tensor(0.5), at_most(1))
+    stored = json.loads(json.dumps(last(shown), allow_nan=False))
+    assert (stored["status"], stored["value"], stored["condition"]) == ("held", 0.5, "at most 1")
+
+
+def test_a_failed_claim_is_shown_before_it_stops_the_notebook(shown):
+    with pytest.raises(ClaimFailed, match=r"small: .*Measured: 2"):
+        claim("small", "It is small.", 2, at_most(1))
+    assert last(shown)["status"] == "failed"
+
+
+@pytest.mark.parametrize("condition", [at_most(1), at_least(1), between(0, 2), equals(1)])
+@pytest.mark.parametrize("on", ["card", "torch"])
+def test_nan_meets_no_condition_and_a_dependent_miss_goes_on(shown, condition, on):
+    claim("x", "X.", float("nan"), condition, depends_on=on)
+    assert (last(shown)["status"], last(shown)["value"]) == ("not reproduced", "nan")
+
+
+def test_an_unmet_need_is_named_and_nothing_is_measured(shown):
+    needs = Need("a GPU", False) & Need("a library", True)
+    claim("x", "X.", lambda: 1 / 0, equals(1), needs=needs)
+    assert (last(shown)["status"], last(shown)["needs"]) == ("not run", "a GPU")
+
+
+def test_an_expected_error_that_does_not_come_fails(shown):
+    claim("x", "X.", error_of(lambda: 1 / 0), contains("ZeroDivisionError"))
+    with pytest.raises(ClaimFailed, match="no error"):
+        claim("x", "X.", error_of(lambda: 1 / 1), contains("ZeroDivisionError"))
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [(True, "yes"), (0.32149, "0.321"), (999.7, "1000"), (12345, "12,345"), ([], "none")],
+)
+def test_values_in_words(value, words):
+    assert worded(value) == words
+
+
+def test_an_exercise_is_gentle_with_readers_and_strict_with_solutions(shown):
+    exercise = Exercise(lambda answer: 6 / answer == 3, hint="Halve four.")
+    for answer in (..., 2, 1, 0):
+        exercise.check(answer)
+    verdicts = [data["text/plain"].split(":")[0] for data, _ in shown]
+    assert verdicts == ["your turn", "right", "not yet", "not yet"]
+    with pytest.raises(AssertionError):
+        exercise.solution(1)

@@ -1,0 +1,87 @@
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import compare
+from helpers.numerics import comparison
+
+NAN, INF = math.nan, math.inf
+NARROW = [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
+
+
+def test_distances_worked_by_hand():
+    result = compare(torch.tensor([[3.0, 0.0], [1.0, 4.0]]), torch.tensor([[3.0, 0.0], [0.0, 4.0]]))
+    assert (result.max_abs, result.rel_l2, result.first_mismatch) == (1.0, 0.2, (1, 0))
+    assert (result.mismatches, result.total, result.equal) == (1, 4, False)
+    assert "1 of 4 values differ" in repr(result)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        result.equal = True
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+@given(data=st.data())
+def test_steps_match_a_sorted_list_of_every_value(dtype, data):
+    patterns = torch.arange(256**dtype.itemsize).to(comparison.SIGNED[dtype.itemsize])
+    values = patterns.view(dtype).double()
+    ladder = values[values.isfinite()].unique()
+    i, j = (data.draw(st.integers(0, len(ladder) - 1)) for _ in range(2))
+    result = compare(ladder[i].to(dtype), ladder[j].to(dtype))
+    assert (result.max_ulp, result.max_abs) == (abs(i - j), abs(ladder[i] - ladder[j]))
+
+
+@given(st.floats(allow_nan=False, min_value=-1e308, max_value=1e308))
+def test_neighbouring_doubles_are_one_step_apart(value):
+    result = compare(np.nextafter(value, INF), np.float64(value))
+    assert result.max_ulp == 1 and result.max_abs > 0 and result.rel_l2 > 0
+
+
+@given(st.integers(-(2**63), 2**63 - 1), st.integers(-(2**63), 2**63 - 1))
+def test_integers_neither_overflow_nor_lose_low_bits(a, b):
+    assert compare(torch.tensor(a), torch.tensor(b)).max_abs == pytest.approx(abs(a - b), rel=1e-15)
+    assert compare(torch.tensor(a), torch.tensor(a ^ 1)).max_abs == 1
+
+
+@given(st.lists(st.tuples(st.floats(width=32), st.floats(width=32)), max_size=8))
+def test_equality_agrees_with_numpy(pairs):
+    a, b = np.array(pairs, dtype=np.float32).reshape(-1, 2).T
+    result = compare(a, b)
+    assert result.equal == np.array_equal(a, b, equal_nan=True)
+    assert not any(map(math.isnan, (result.max_abs, result.rel_l2, result.max_ulp)))
+    assert compare(a, a).same_bits
+
+
+@pytest.mark.parametrize(("a", "b"), [(NAN, 1.0), (1.0, NAN), (INF, -INF), (INF, 1.0), (NAN, INF)])
+def test_unmatched_special_values_are_infinitely_far(a, b):
+    result = compare(torch.tensor([1.0, a]), torch.tensor([1.0, b]))
+    assert (result.max_abs, result.rel_l2, result.max_ulp) == (INF, INF, INF)
+
+
+def test_signed_zeros_are_equal_with_other_bits():
+    result = compare(torch.tensor(0.0), torch.tensor(-0.0))
+    assert result.equal and not result.same_bits and result.max_ulp == 0
+
+
+def test_steps_are_those_of_the_actual_dtype():
+    assert compare(torch.tensor(1.0).bfloat16(), torch.tensor(1 + 2**-6)).max_ulp == 2
+    assert compare(torch.tensor(1.0), torch.tensor(1 + 2**-6).bfloat16()).max_ulp == 2**17
+
+
+def test_pieces_and_strides_do_not_change_the_result(monkeypatch):
+    a = torch.randn(7, 9, 5).permute(2, 0, 1)
+    b = a.contiguous()
+    b[3, 2, 8] += 1
+    b[4, 0, 0] -= 2
+    monkeypatch.setattr(comparison, "PIECE", 4)
+    result = compare(a, b)
+    assert (result.first_mismatch, result.mismatches) == ((3, 2, 8), 2)
+    assert result.rel_l2 == pytest.approx(float((a - b).norm() / b.norm()))
+
+
+def test_shapes_are_never_broadcast():
+    with pytest.raises(ValueError, match=r"\(3, 1\).*\(3,\)"):
+        compare(torch.ones(3, 1), torch.ones(3))

@@ -1,0 +1,88 @@
+"""A small casebook of its own for each test, driven through the real command."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+ROOT = Path(__file__).parents[2]
+# The chapter package's own __init__ imports torch, which would slow every test.
+LIGHT_INIT = "from helpers.chapter.claims import *\nfrom helpers.chapter.conditions import *\n"
+
+
+class Casebook:
+    def __init__(self, root):
+        self.root = root
+        self.runs, self.records = root / "_build/runs", root / "book/recorded"
+        skip = shutil.ignore_patterns("__pycache__")
+        for folder in ("helpers", "book/assets", "book/extensions"):
+            shutil.copytree(ROOT / folder, root / folder, ignore=skip)
+        shutil.copy(ROOT / "_config.yml", root)
+        self.write("helpers/chapter/__init__.py", LIGHT_INIT)
+        self.write("helpers/kernels/used.py", "SCALE = 2\n")
+        self.write("book/index.md", "# Book\n")
+        self.write("book/manual/claims.md", "# Claims\n")
+        self.write(
+            "book/_toc.yml",
+            "format: jb-book\nroot: index\n"
+            "chapters: [{glob: chapters/*}, {file: status}, {file: manual/claims}]\n",
+        )
+
+    def write(self, name, text):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).write_text(text)
+
+    def case(self, name, prose="Prose.", gpu=True, **code):
+        cells = [
+            new_markdown_cell(f"# Case {name}\n\n{prose}", id="title"),
+            new_code_cell(
+                'size = 3\nlabel = ""', id="parameters", metadata={"tags": ["parameters"]}
+            ),
+            new_code_cell("from helpers.chapter import *", id="imports"),
+        ]
+        for id, source in code.items():
+            tags = ["exercise"] if id == "exercise" else []
+            cells.append(new_code_cell(source, id=id, metadata={"tags": tags}))
+        notebook = new_notebook(cells=cells, metadata={"casebook": {"gpu": gpu}})
+        self.write(f"notebooks/{name}.ipynb", nbformat.writes(notebook))
+
+    def start(self, *arguments):
+        command = [sys.executable, "-m", "helpers", *map(str, arguments)]
+        pipe = subprocess.PIPE
+        return subprocess.Popen(command, cwd=self.root, stdout=pipe, stderr=pipe, text=True)
+
+    def __call__(self, *arguments):
+        process = self.start(*arguments)
+        out, err = process.communicate(timeout=300)
+        return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+    def read(self, name):
+        return nbformat.read(self.runs / f"{name}.ipynb", 4)
+
+    def pretend_gpu(self, name):
+        """Relabel a test's run, since there is no GPU to make one on."""
+        notebook = self.read(name)
+        notebook.metadata.casebook.environment.card = "Test Card"
+        nbformat.write(notebook, self.runs / f"{name}.ipynb")
+
+
+@pytest.fixture
+def casebook(tmp_path):
+    return Casebook(tmp_path / "a {book}")
+
+
+@pytest.fixture
+def recorded(casebook):
+    """A casebook whose case `one` has a current record."""
+    casebook.code = (
+        'from helpers.kernels.used import SCALE\nclaim("size", "S.", SCALE * size, at_most(99))'
+    )
+    casebook.case("one", measure=casebook.code, exercise="print('old exercise')")
+    assert casebook("run", "-p", "size", "21").returncode == 0
+    casebook.pretend_gpu("one")
+    assert casebook("record", casebook.runs).returncode == 0
+    return casebook

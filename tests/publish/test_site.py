@@ -1,0 +1,62 @@
+import html
+import re
+
+HOSTILE = "<script>alert(1)</script> *a* `b` {doc}`c` $d$ {{size}}\n:::"
+
+
+def text_of(casebook, page="chapters/one"):
+    source = (casebook.root / f"_build/html/{page}.html").read_text()
+    assert "<script>alert" not in source
+    return " ".join(html.unescape(re.sub(r"<[^>]+>", "", source)).split())
+
+
+def test_a_page_is_todays_prose_with_the_records_outputs(recorded):
+    recorded.case(
+        "one", "It was {{size}}, see `{{size}}`.", measure=recorded.code, exercise="print(6 * 111)"
+    )
+    recorded("run")
+    assert recorded("build").returncode == 0
+    page = text_of(recorded)
+    assert "It was 42, see {{size}}." in page and "Test Card" in page and "size = 21" in page
+    assert "666" in page and "old exercise" not in page
+    assert re.search("held ?42 held ?6", text_of(recorded, "status"))
+
+    assert recorded("build", "--fresh").returncode == 0
+    assert "It was 6," in text_of(recorded) and "Test Card" not in text_of(recorded)
+
+
+def test_a_stale_page_says_so_and_shows_a_fresh_run(recorded):
+    recorded.write("helpers/kernels/used.py", "SCALE = 5\n")
+    assert recorded("build").returncode == 0
+    assert "GPU record is stale" in text_of(recorded) and "Measured: 15" in text_of(recorded)
+
+
+def test_a_parameter_stays_text(casebook):
+    code = 'claim("said", "S.", label, contains("a"))'
+    casebook.case("one", "It said {{said}}.", gpu=False, say=code)
+    casebook("run", "-p", "label", HOSTILE)
+    assert casebook("build").returncode == 0
+    flat = " ".join(HOSTILE.split())
+    assert f"It said {flat}." in text_of(casebook) and f"label = {flat}" in text_of(casebook)
+    assert flat in text_of(casebook, "status") and "GPU record is" not in text_of(casebook)
+
+
+def test_nothing_that_fails_replaces_the_last_good_site(casebook):
+    casebook.case("one", "The good page.", gpu=False)
+    assert casebook("build").returncode == 0
+    for change, status, message in [
+        (dict(prose="[broken](nowhere.md)"), 1, "nowhere.md"),
+        (dict(prose="{{no-such-claim}}"), 2, "which is no claim"),
+        (dict(crash="1 / 0"), 1, "cell crash: ZeroDivisionError"),
+    ]:
+        casebook.case("one", gpu=False, **change)
+        result = casebook("build")
+        assert result.returncode == status and message in result.stderr
+        assert "The good page." in text_of(casebook)
+
+
+def test_a_folder_of_other_files_is_never_replaced(casebook):
+    casebook.case("one")
+    casebook.write("mine/thesis.txt", "years of work")
+    result = casebook("build", "--out", "mine")
+    assert result.returncode == 2 and (casebook.root / "mine/thesis.txt").exists()
