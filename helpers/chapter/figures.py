@@ -7,8 +7,8 @@ from html import escape
 from typing import Any
 
 import ipywidgets
-import matplotlib as mpl
 import matplotlib.style
+from cycler import cycler
 from IPython.display import display
 from matplotlib.figure import Figure
 
@@ -30,7 +30,7 @@ STYLE = {
     "axes.titlelocation": "left",
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": mpl.cycler(color=list(COLORS.values())),
+    "axes.prop_cycle": cycler(color=list(COLORS.values())),
     "legend.frameon": False,
     "legend.fontsize": 10.5,
     "image.interpolation": "nearest",
@@ -40,7 +40,7 @@ WIDTH = 6.2  # inches: narrow enough that the text is still legible on a phone
 
 def figure(height: float = 3.0, rows: int = 1, columns: int = 1, **options: Any) -> tuple[Any, Any]:
     """A figure of the book's width and style, and its axes. `options` go to `subplots`."""
-    mpl.style.use(STYLE)
+    matplotlib.style.use(STYLE)
     drawing = Figure(figsize=(WIDTH, height), layout="constrained")
     return drawing, drawing.subplots(rows, columns, **options)
 

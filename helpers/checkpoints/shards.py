@@ -69,9 +69,8 @@ def read_header(path: Path) -> dict[str, Entry]:
             raise InputError(f"{path}: truncated: it has only {size} bytes")
         if length > JSON_LIMIT:
             doubt = "" if lead[8:] == b"{" else "; it may not be a safetensors file"
-            raise InputError(
-                f"{path}: its header claims {length:,} bytes, past the limit of {JSON_LIMIT:,}{doubt}"
-            )
+            limit = f"past the limit of {JSON_LIMIT:,}"
+            raise InputError(f"{path}: its header claims {length:,} bytes, {limit}{doubt}")
         if 8 + length > size:
             raise InputError(f"{path}: truncated inside its header")
         file.seek(8)

@@ -60,7 +60,7 @@ def assign(
 
 def _typed(name: str, text: str, default: Any) -> Any:
     """Read `text` as the default's type, so that a folder called 2024 stays text."""
-    kind = list if isinstance(default, tuple) else type(default)
+    kind: type = list if isinstance(default, tuple) else type(default)
     if kind not in KINDS:
         return text
     try:

@@ -97,8 +97,6 @@ def _execute(
                 str(saved),
                 parameters,
                 progress_bar=False,
-                request_save_on_cell_execute=False,
-                autosave_cell_every=0,
                 km=kernel,
                 on_cell_execute=announce,
             )

@@ -34,7 +34,7 @@ class Run:
         if facts["format"] != FORMAT:
             raise InputError(f"{path}: has format {facts['format']}; this release reads {FORMAT}")
         for field, kind in FIELDS.items():
-            if not isinstance(facts.get(field), kind):  # type: ignore[arg-type]
+            if not isinstance(facts.get(field), kind):
                 raise InputError(f"{path}: its metadata has no valid {field!r}")
         return cls(notebook)
 

@@ -88,7 +88,7 @@ def test_an_old_buffer_masked_by_multiplying_is_stale(requests):
     assert findings(run, requests) == {"stale-state"}
 
 
-@pytest.mark.parametrize(("source", "victim"), itertools.permutations(range(3), 2))
+@pytest.mark.parametrize(("source", "victim"), list(itertools.permutations(range(3), 2)))
 def test_a_faint_leak_is_found_between_any_pair(requests, source, victim):
     def run(batch):
         batch = list(batch)
