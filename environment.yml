@@ -6,6 +6,7 @@ dependencies:
   - python=3.13
   - pytorch=2.10=cuda129*
   - triton
+  - numpy<2.4  # Triton 3.6's interpreter fails on newer ones
   - cuda-version=12.9
   - cuda-nvcc
   - cuda-libraries-dev
