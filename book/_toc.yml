@@ -4,10 +4,12 @@ parts:
   - caption: Investigations
     chapters:
       - file: chapters/mamba2-padding
+      - file: chapters/nvfp4-o-projection
   - caption: Manual
     chapters:
       - file: manual/install
       - file: manual/commands
       - file: manual/claims
       - file: manual/toolkit
+      - file: manual/checkpoints
       - file: status

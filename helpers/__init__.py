@@ -8,16 +8,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from helpers.checkpoints.weights import load_weight
     from helpers.numerics.comparison import compare
     from helpers.numerics.diagnosis import diagnose
     from helpers.numerics.divergence import first_divergence
 
-__all__ = ["compare", "diagnose", "first_divergence"]
+__all__ = ["compare", "diagnose", "first_divergence", "load_weight"]
 
 _HOMES = {
     "compare": "numerics.comparison",
     "diagnose": "numerics.diagnosis",
     "first_divergence": "numerics.divergence",
+    "load_weight": "checkpoints.weights",
 }
 
 

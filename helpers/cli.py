@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from helpers.errors import Failure, InputError
+from helpers.errors import Failure, InputError, one_line
 
 
 class Parser(argparse.ArgumentParser):
@@ -62,6 +62,10 @@ def parser() -> Parser:
     status.add_argument("--json", action="store_true", help="print every claim, as JSON")
 
     command("doctor", "say what this machine can run, and how to install the rest")
+
+    audit = command("audit", "say what a checkpoint holds, and what is wrong", "checkpoints")
+    audit.add_argument("folder", type=Path, metavar="DIR")
+    audit.add_argument("--json", action="store_true", help="print every module and finding")
     return top
 
 
@@ -75,7 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except InputError as error:
-        return _stop(" ".join(str(error).splitlines()), 2)
+        return _stop(one_line(error), 2)
     except OSError as error:
         return _stop(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
     except Failure as error:

@@ -7,3 +7,8 @@ class InputError(ValueError):
 
 class Failure(RuntimeError):
     """The input was fine, but a run or a build failed."""
+
+
+def one_line(text: object) -> str:
+    """Text that is safe for a terminal: line breaks and control codes become escapes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

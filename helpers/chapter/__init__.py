@@ -4,7 +4,7 @@ from helpers.chapter.claims import Need, claim, error_of
 from helpers.chapter.conditions import Condition, at_least, at_most, between, contains, equals
 from helpers.chapter.editing import edited_copy
 from helpers.chapter.exercises import Exercise
-from helpers.chapter.figures import COLORS, figure, show, slider
+from helpers.chapter.figures import COLORS, figure, pipeline, show, slider
 from helpers.chapter.machine import environment, start
 from helpers.chapter.text import excerpt, listing, table
 
@@ -25,6 +25,7 @@ __all__ = [
     "excerpt",
     "figure",
     "listing",
+    "pipeline",
     "show",
     "slider",
     "start",

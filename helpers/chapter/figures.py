@@ -2,8 +2,9 @@
 
 import base64
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from html import escape
+from itertools import pairwise
 from typing import Any
 
 import ipywidgets
@@ -48,6 +49,19 @@ def figure(height: float = 3.0, rows: int = 1, columns: int = 1, **options: Any)
 def show(drawing: Figure, alt: str) -> None:
     """Show a figure. `alt` says what it shows to a reader who cannot see it."""
     emit(_image(drawing, alt), f"Figure: {alt}")
+
+
+def pipeline(stages: Sequence[str], alt: str) -> None:
+    """A diagram of boxes, joined left to right by arrows."""
+    drawing, ax = figure(1.0)
+    box = {"boxstyle": "round,pad=0.45", "facecolor": COLORS["sky"] + "55", "edgecolor": "none"}
+    labels = [ax.text(i, 0, s, ha="center", va="center", bbox=box) for i, s in enumerate(stages)]
+    for i, (left, right) in enumerate(pairwise(labels)):
+        ends = {"patchA": left.get_bbox_patch(), "patchB": right.get_bbox_patch()}
+        ax.annotate("", (i + 1, 0), (i, 0), arrowprops={"arrowstyle": "->", **ends})
+    ax.set(xlim=(-0.5, len(stages) - 0.5), ylim=(-1, 1))
+    ax.set_axis_off()
+    show(drawing, alt)
 
 
 def slider(

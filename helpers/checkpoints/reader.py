@@ -29,9 +29,10 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         path = Path(path).expanduser()
-        self.folder = path if path.is_dir() else path.parent
+        self.is_folder = path.is_dir()
+        self.folder = path if self.is_folder else path.parent
         self._headers: dict[str, dict[str, Entry]] = {}
-        files = _find_files(path) if path.is_dir() else [path]
+        files = _find_files(path) if self.is_folder else [path]
         self.index = files[0] if files[0].suffix == ".json" else None
         self.weight_map = read_index(self.index) if self.index else self._scan(files)
 

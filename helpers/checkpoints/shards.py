@@ -5,11 +5,12 @@ here keeps memory at the size of what was asked for, and lets an error name its 
 """
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from helpers.checkpoints.files import JSON_LIMIT, open_file, parse_object
@@ -41,23 +42,21 @@ class Entry(NamedTuple):
     end: int
 
     def read(self) -> Tensor:
-        return self._values(self.start, self.end).reshape(self.shape)
-
-    def pieces(self, size: int = 1 << 24) -> Iterator[Tensor]:
-        """The values, flat, `size` bytes at a time."""
-        for start in range(self.start, self.end, size):
-            yield self._values(start, min(start + size, self.end))
-
-    def _values(self, start: int, end: int) -> Tensor:
         if self.dtype not in DTYPES:
             raise InputError(f"{self.path}: {self.name} has the unknown dtype {self.dtype}")
-        dtype = DTYPES[self.dtype]
-        values = torch.empty((end - start) // dtype.itemsize, dtype=dtype, device="cpu")
+        if self.start == self.end:
+            return torch.empty(self.shape, dtype=DTYPES[self.dtype], device="cpu")
+        values = torch.from_numpy(self.raw(0, self.end - self.start))
+        return values.view(DTYPES[self.dtype]).reshape(self.shape)
+
+    def raw(self, offset: int, size: int) -> NDArray[np.uint8]:
+        """Up to `size` of the tensor's bytes, from `offset` on."""
+        data = np.empty(min(size, self.end - self.start - offset), np.uint8)
         with self.path.open("rb") as file:
-            file.seek(start)
-            if end > start and file.readinto(values.view(torch.uint8).numpy().data) != end - start:
+            file.seek(self.start + offset)
+            if file.readinto(data.data) != len(data):
                 raise InputError(f"{self.path}: truncated inside {self.name}")
-        return values
+        return data
 
 
 def read_header(path: Path) -> dict[str, Entry]:
@@ -92,6 +91,8 @@ def _entry(path: Path, name: str, fields: Any, data: int) -> Entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, end]} if len(
             shape
         ) <= 32 and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, end)):
+            if dtype == "F4" and shape and shape[-1] % 2 == 0:  # read as bytes of two codes
+                dtype, shape = "U8", [*shape[:-1], shape[-1] // 2]
             known = dtype in DTYPES
             if start > end or (known and math.prod(shape) * DTYPES[dtype].itemsize != end - start):
                 raise InputError(f"{path}: malformed header: {name}'s size does not fit its shape")

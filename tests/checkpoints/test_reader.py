@@ -31,7 +31,7 @@ def test_it_reads_what_safetensors_writes(tmp_path):
         checkpoint = Checkpoint(path)
         assert checkpoint.keys() == tensors.keys()
         assert all(compare(checkpoint[name], tensors[name]).same_bits for name in tensors)
-    assert torch.equal(torch.cat(list(checkpoint.entry("F32").pieces(8))), tensors["F32"].flatten())
+    assert checkpoint.entry("U8").raw(12, 99).tolist() == tensors["U8"].flatten()[12:].tolist()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -55,7 +55,9 @@ def deepseek():
     yarn = dict(type="yarn", factor=16, original_max_position_embeddings=65536)
     config = DeepseekV4Config(
         **dict(vocab_size=32, hidden_size=64, num_hidden_layers=3, q_lora_rank=32),
-        **dict(num_attention_heads=2, head_dim=128, qk_rope_head_dim=16, o_groups=2, o_lora_rank=128),
+        **dict(
+            num_attention_heads=2, head_dim=128, qk_rope_head_dim=16, o_groups=2, o_lora_rank=128
+        ),
         **dict(n_routed_experts=2, num_experts_per_tok=2, moe_intermediate_size=16, hc_mult=2),
         **dict(index_n_heads=2, index_head_dim=32, index_topk=8, num_hash_layers=0),
         compress_ratios=[128, 4, 0],
@@ -119,8 +121,14 @@ def transformers_fp8(folder):
 
 def torchao_nvfp4(folder):
     weight = torch.randn(40, 160)
-    packed = NVFP4Tensor.to_nvfp4(weight, per_tensor_scale=per_tensor_amax_to_scale(weight.abs().max()))
-    parts = {"qdata": packed.qdata, "scale": packed.scale, "per_tensor_scale": packed.per_tensor_scale}
+    packed = NVFP4Tensor.to_nvfp4(
+        weight, per_tensor_scale=per_tensor_amax_to_scale(weight.abs().max())
+    )
+    parts = {
+        "qdata": packed.qdata,
+        "scale": packed.scale,
+        "per_tensor_scale": packed.per_tensor_scale,
+    }
     folder.mkdir()
     save_file({f"{MODULE}._weight_{k}": v for k, v in parts.items()}, folder / "model.safetensors")
     return weight, packed.dequantize(torch.float32)
