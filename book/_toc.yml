@@ -5,6 +5,7 @@ parts:
     chapters:
       - file: chapters/mamba2-padding
       - file: chapters/nvfp4-o-projection
+      - file: chapters/cuda-graph-decode
   - caption: Manual
     chapters:
       - file: manual/install

@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from helpers.numerics.comparison import compare
     from helpers.numerics.diagnosis import diagnose
     from helpers.numerics.divergence import first_divergence
+    from helpers.numerics.parity import check_decode
 
-__all__ = ["compare", "diagnose", "first_divergence", "load_weight"]
+__all__ = ["check_decode", "compare", "diagnose", "first_divergence", "load_weight"]
 
 _HOMES = {
+    "check_decode": "numerics.parity",
     "compare": "numerics.comparison",
     "diagnose": "numerics.diagnosis",
     "first_divergence": "numerics.divergence",
