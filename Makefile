@@ -38,7 +38,7 @@ setup: $(SETUP)
 	$(PYTHON) -m venv .venv
 	$(PIP) -q -r .ci/requirements.lock
 	MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE \
-		$(PIP) -q --no-deps --no-build-isolation -c .ci/kernels.lock mamba-ssm
+		$(PIP) -q --no-deps --no-build-isolation -c .ci/kernels.lock mamba-ssm specforge
 	$(PIP) -q --no-deps --no-build-isolation -e .
 	touch $@
 

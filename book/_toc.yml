@@ -6,6 +6,7 @@ parts:
       - file: chapters/mamba2-padding
       - file: chapters/nvfp4-o-projection
       - file: chapters/cuda-graph-decode
+      - file: chapters/eagle3-attention
   - caption: Manual
     chapters:
       - file: manual/install

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from helpers.checkpoints.weights import load_weight
+    from helpers.numerics.benchmarking import benchmark
     from helpers.numerics.comparison import compare
     from helpers.numerics.diagnosis import diagnose
     from helpers.numerics.divergence import first_divergence
     from helpers.numerics.parity import check_decode
 
-__all__ = ["check_decode", "compare", "diagnose", "first_divergence", "load_weight"]
+__all__ = ["benchmark", "check_decode", "compare", "diagnose", "first_divergence", "load_weight"]
 
 _HOMES = {
+    "benchmark": "numerics.benchmarking",
     "check_decode": "numerics.parity",
     "compare": "numerics.comparison",
     "diagnose": "numerics.diagnosis",

@@ -38,10 +38,11 @@ STYLE = {
 }
 WIDTH = 6.2  # inches: narrow enough that the text is still legible on a phone
 
+matplotlib.style.use(STYLE)  # for the toolkit's own plots too
+
 
 def figure(height: float = 3.0, rows: int = 1, columns: int = 1, **options: Any) -> tuple[Any, Any]:
     """A figure of the book's width and style, and its axes. `options` go to `subplots`."""
-    matplotlib.style.use(STYLE)
     drawing = Figure(figsize=(WIDTH, height), layout="constrained")
     return drawing, drawing.subplots(rows, columns, **options)
 

@@ -17,7 +17,7 @@ def start(device: str = "auto", seed: int = 0, *, gpu_needs: Sequence[str] = ())
     """Seed everything, and return "cuda" or "cpu".
 
     "auto" takes the GPU if there is one and the packages in `gpu_needs` are installed. On a CPU
-    this turns Triton's interpreter on, so call it before importing any Triton kernel.
+    this turns Triton's interpreter on, so call it before anything imports Triton.
     """
     if device not in ("auto", "cpu", "cuda"):
         raise ValueError(f"device must be auto, cpu or cuda, not {device!r}")

@@ -81,8 +81,8 @@ def _check(x: Tensor, weight: NVFP4) -> None:
         raise ValueError(
             "the kernel's offsets are 32-bit: each tensor must have under 2**31 values"
         )
-    if not x.is_cuda and isinstance(_add_up, triton.JITFunction):
-        raise RuntimeError("on a CPU, set TRITON_INTERPRET=1 before importing this module")
+    if not x.is_cuda and isinstance(tl.sum, triton.JITFunction):
+        raise RuntimeError("on a CPU, set TRITON_INTERPRET=1 before Triton is first imported")
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """How far apart two tensors are, measured in several ways at once."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,6 +97,15 @@ def as_tensor(value: Any) -> Shaped[Tensor, "..."]:
         value = torch.from_numpy(np.require(array, native, ["C", "W"]))
     value = value.detach()
     return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+
+
+def tensors_in(result: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Each tensor in nested tuples, lists and mappings, with the indexing that reaches it."""
+    if isinstance(result, Tensor):
+        yield path, result
+    elif isinstance(result, Mapping | tuple | list):
+        for key, part in result.items() if isinstance(result, Mapping) else enumerate(result):
+            yield from tensors_in(part, f"{path}[{key!r}]")
 
 
 def _pieces(tensor: Shaped[Tensor, "..."]) -> Iterator[Shaped[Tensor, " piece"]]:

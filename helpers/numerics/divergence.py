@@ -1,7 +1,7 @@
 """Find the first module at which two runs of a model part ways."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from helpers.numerics.comparison import Comparison, compare
+from helpers.numerics.comparison import Comparison, compare, tensors_in
 from helpers.numerics.report import Report
 from helpers.numerics.tolerance import allowance, relative_error
 
@@ -109,7 +109,7 @@ def _trace(model: nn.Module, inputs: Any, select: Callable[[Tensor], Tensor] | N
     def keep(name: str, module: nn.Module, arguments: Any, result: Any) -> None:
         trace[name, calls[name]] = {
             path: (select(values) if select else values).detach().to("cpu", copy=True)
-            for path, values in _tensors(result)
+            for path, values in tensors_in(result)
         }
         calls[name] += 1
 
@@ -118,14 +118,6 @@ def _trace(model: nn.Module, inputs: Any, select: Callable[[Tensor], Tensor] | N
             hooks.enter_context(module.register_forward_hook(partial(keep, name)))
         model(*(value.clone() if isinstance(value, Tensor) else value for value in inputs))
     return trace
-
-
-def _tensors(result: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(result, Tensor):
-        yield path, result
-    elif isinstance(result, Mapping | tuple | list):
-        for key, part in result.items() if isinstance(result, Mapping) else enumerate(result):
-            yield from _tensors(part, f"{path}[{key!r}]")
 
 
 def _rows(values: Tensor) -> Tensor:

@@ -43,9 +43,9 @@ def synchronize() -> None:
 
 
 def time_calls(
-    calls: Mapping[str, Callable[[], Any]], *, repeats: int = 20, per: int = 1
+    calls: Mapping[str, Callable[[], Any]], *, repeats: int = 20, per: int = 1, warm: bool = False
 ) -> dict[str, Timing]:
-    """Time each call after warming it up.
+    """Time each call, after running it once unless it is `warm` already.
 
     The calls take turns, and the turn order rotates, so a clock that drifts treats all alike.
     If each call does its work `per` times over, the result is the time for one of those.
@@ -53,7 +53,7 @@ def time_calls(
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, not {repeats}")
     names = list(calls)
-    for name in names:
+    for name in [] if warm else names:
         calls[name]()
     samples: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(repeats):
