@@ -26,4 +26,5 @@ sphinx:
       show_toc_level: 1
     myst_heading_anchors: 3
     nb_merge_streams: true
+    nb_output_stderr: remove  # libraries' warnings; the records keep them
     nb_render_markdown_format: myst

@@ -65,7 +65,7 @@ def claim(
         value = plain(value() if callable(value) else value)
         missed = "not reproduced" if depends_on else "failed"
         status = "held" if condition.test(value) else missed
-        measured = f"{worded(value)} {unit}".strip()
+        measured = f"{worded(value)} {unit}".strip().removesuffix(".")
         detail = f"Measured: {measured}. Expected: {condition.words}."
         if depends_on:
             on = "the card" if depends_on == "card" else f"the version of {depends_on}"

@@ -34,6 +34,7 @@ def start(device: str = "auto", seed: int = 0, *, gpu_needs: Sequence[str] = ())
         device, text = "cpu", f"On the CPU, at a small size, with seed {seed}.{reason}"
     else:
         device, text = "cuda", f"On {torch.cuda.get_device_name()}, with seed {seed}."
+    warnings.filterwarnings("ignore", "nvfuser is no longer")  # flash-attn's MLP, at every call
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     random.seed(seed)
     np.random.seed(seed % 2**32)
