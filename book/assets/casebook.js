@@ -4,3 +4,6 @@ window.addEventListener("DOMContentLoaded", () => {
   window.MathJax = window.MathJax || {};
   window.MathJax.Hub = window.MathJax.Hub || { Queue() {} };
 });
+
+// Search fetches each page to quote from it, which a browser forbids under file://.
+if (location.protocol === "file:") DOCUMENTATION_OPTIONS.SHOW_SEARCH_SUMMARY = false;

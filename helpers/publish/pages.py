@@ -57,7 +57,7 @@ def provenance(run: Run) -> str:
     versions = [f"{name} {packages[name]}" for name in HEADLINE_PACKAGES if name in packages]
     if run.card:
         versions = [
-            f"driver {environment.get('driver')}",
+            f"Driver {environment.get('driver')}",
             f"CUDA {environment.get('cuda')}",
             *versions,
         ]
