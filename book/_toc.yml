@@ -7,6 +7,8 @@ parts:
       - file: chapters/nvfp4-o-projection
       - file: chapters/cuda-graph-decode
       - file: chapters/eagle3-attention
+      - file: chapters/mamba2-8b-checkpoint
+      - file: chapters/offset-overflow
   - caption: Manual
     chapters:
       - file: manual/install
@@ -14,4 +16,5 @@ parts:
       - file: manual/claims
       - file: manual/toolkit
       - file: manual/checkpoints
+      - file: manual/megatron
       - file: status

@@ -57,6 +57,7 @@ def first_divergence(
     inputs_b: Any = None,
     select: Callable[[Tensor], Tensor] | None = None,
     exact: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Divergence | None:
     """The first module to finish with an output that differs between the models, or None.
 
@@ -68,6 +69,7 @@ def first_divergence(
         inputs_b: Other arguments for `model_b`: a tuple of them, or just one.
         select: Cuts each output tensor, of both models, to the part that is comparable.
         exact: Report any difference, even one that rounding explains.
+        dtype: The precision computed in, if that is coarser than the outputs', as with TF32.
     """
     if inputs_b is None:
         inputs_b = inputs
@@ -83,7 +85,7 @@ def first_divergence(
     if not pairs:
         raise ValueError("the models have no module in common that returns a tensor")
     agreed: list[str] = []
-    coarsest, inherited = torch.float64, 0.0
+    coarsest, inherited = dtype or torch.float64, 0.0
     for name, call, path, a, b in pairs:
         before = tuple(other for other in dict.fromkeys(agreed) if other != name)
         if a.shape != b.shape:

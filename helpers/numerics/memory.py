@@ -1,12 +1,16 @@
-"""How much GPU memory a call takes."""
+"""How much memory a call takes."""
 
 import gc
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import psutil
 import torch
 
 from helpers import machine
+
+T = TypeVar("T")
 
 
 def allocated() -> int | None:
@@ -23,6 +27,22 @@ def peak_of(call: Callable[[], Any]) -> int | None:
     torch.cuda.reset_peak_memory_stats()
     call()
     return torch.cuda.max_memory_allocated() - before
+
+
+def host_peak_of(call: Callable[[], T]) -> tuple[T, int]:
+    """The call's result, and the most resident memory that it added, sampled every 2 ms."""
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.002):
+            samples.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        return call(), max(*samples, process.memory_info().rss) - samples[0]
+    finally:
+        done.set()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
