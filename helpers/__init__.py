@@ -14,8 +14,17 @@ if TYPE_CHECKING:
     from helpers.numerics.diagnosis import diagnose
     from helpers.numerics.divergence import first_divergence
     from helpers.numerics.parity import check_decode
+    from helpers.numerics.shrinking import shrink
 
-__all__ = ["benchmark", "check_decode", "compare", "diagnose", "first_divergence", "load_weight"]
+__all__ = [
+    "benchmark",
+    "check_decode",
+    "compare",
+    "diagnose",
+    "first_divergence",
+    "load_weight",
+    "shrink",
+]
 
 _HOMES = {
     "benchmark": "numerics.benchmarking",
@@ -24,6 +33,7 @@ _HOMES = {
     "diagnose": "numerics.diagnosis",
     "first_divergence": "numerics.divergence",
     "load_weight": "checkpoints.weights",
+    "shrink": "numerics.shrinking",
 }
 
 

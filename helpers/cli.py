@@ -25,6 +25,12 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def relative_error(text: str) -> float:
+    if not 0 <= float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"must be a finite number, 0 or more, not {text}")
+    return float(text)
+
+
 def parser() -> Parser:
     top = Parser(prog="casebook", description="Run, record and build the Kernel Casebook.")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -66,6 +72,16 @@ def parser() -> Parser:
     audit = command("audit", "say what a checkpoint holds, and what is wrong", "checkpoints")
     audit.add_argument("folder", type=Path, metavar="DIR")
     audit.add_argument("--json", action="store_true", help="print every module and finding")
+
+    compare = command("compare", "compare two dumps of tensors, key by key", "checkpoints")
+    compare.add_argument("a", type=Path, metavar="A", help="a safetensors, .npy, .npz or .pt file")
+    compare.add_argument("b", type=Path, metavar="B", help="the same, with the expected values")
+    compare.add_argument(
+        "--tolerance",
+        type=relative_error,
+        help="the rel_l2 to allow; default: values must be equal",
+    )
+    compare.add_argument("--json", action="store_true", help="print every number, as JSON")
     return top
 
 

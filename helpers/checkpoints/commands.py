@@ -1,9 +1,15 @@
-"""The command that examines a checkpoint."""
+"""The commands that examine files of tensors."""
 
 import json
 from argparse import Namespace
+from collections import Counter
+from dataclasses import asdict
 
 from helpers.checkpoints.audit import audit as examine
+from helpers.checkpoints.differences import differences
+from helpers.checkpoints.dumps import Dump
+from helpers.errors import one_line
+from helpers.values import plain
 
 
 def audit(options: Namespace) -> int:
@@ -12,3 +18,23 @@ def audit(options: Namespace) -> int:
     report = {"modules": result.modules, "findings": findings}
     print(json.dumps(report, indent=2) if options.json else result)
     return 1 if findings else 0
+
+
+def compare(options: Namespace) -> int:
+    a, b = Dump(options.a), Dump(options.b)
+    results = list(differences(a, b, options.tolerance))
+    others = list(dict.fromkeys(a.others + b.others))
+    if options.json:
+        keys = {
+            key: {"status": status, "detail": detail} | (asdict(numbers) if numbers else {})
+            for key, status, detail, numbers in results
+        }
+        print(json.dumps(plain({"keys": keys, "not_compared": others}), indent=2))
+    else:
+        for key, status, detail, _ in results:
+            print(one_line(f"{status:8} {key or '(no name)'}: {detail}"))
+        if others:
+            print(one_line(f"not numbers, so not compared: {', '.join(others)}"))
+        counts = Counter(result.status for result in results)
+        print(", ".join(f"{status}: {count}" for status, count in counts.items()))
+    return 0 if all(result.ok for result in results) else 1

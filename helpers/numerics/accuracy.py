@@ -2,20 +2,26 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from statistics import median
 from typing import Any
 
 import torch
+from jaxtyping import Float64
+from torch import Tensor
 
-from helpers.numerics.comparison import as_tensor
+from helpers.numerics.comparison import as_tensor, compare
 from helpers.numerics.finding import Finding, first_change
+from helpers.numerics.jitter import Jitter
 from helpers.numerics.subject import Batch, CannotRun, Request, Subject
-from helpers.numerics.tolerance import allowance, nudged, relative_error, row_errors
+from helpers.numerics.tolerance import ONE_ROW, allowance, nudged, relative_error, row_errors
 
-# Token ids cannot be nudged, so they get fixed allowances, in steps of the dtype.
-ID_STEPS_BATCHED = 5
-ID_STEPS_ORACLE = 12
+# Token ids cannot be nudged, so they start from fixed allowances, in steps of the dtype.
+ID_STEPS = {"layout": 5, "inaccurate": 12}
+WHOLE_GROWTH = 3  # an output may be off by this many times the effect of one step
+TOKEN_GROWTH = 8  # and one token, whose error scatters more, by this many
+JITTERS = 3
 
 
 def run_alone(subject: Subject) -> Batch:
@@ -30,8 +36,11 @@ def batching(subject: Subject, alone: Batch, dtype: torch.dtype) -> Finding | No
     differs = first_change("rounding", experiment, subject.baseline, alone)
     if differs is None:
         return None
-    limit = _limit(subject, lambda r: subject.attempt([r])[0], alone, dtype, ID_STEPS_BATCHED)
-    return _beyond("layout", experiment, subject.baseline, alone, limit, dtype) or differs
+
+    def one(request: Request) -> Request:
+        return subject.attempt([request])[0]
+
+    return _beyond("layout", experiment, subject, subject.baseline, alone, one, dtype) or differs
 
 
 def against_oracle(
@@ -53,41 +62,69 @@ def against_oracle(
                 f"for request {index}, run gives shape {tuple(output.shape)} "
                 f"and the oracle gives {tuple(answer.shape)}"
             )
-    limit = _limit(subject, ask, right, dtype, ID_STEPS_ORACLE)
-    return _beyond("inaccurate", "compared with the oracle", outputs, right, limit, dtype)
+    return _beyond("inaccurate", "compared with the oracle", subject, outputs, right, ask, dtype)
 
 
-def _limit(
+def _beyond(
+    name: str,
+    experiment: str,
     subject: Subject,
+    actual: Batch,
+    expected: Batch,
     function: Callable[[Request], Request],
-    outputs: Batch,
     dtype: torch.dtype,
-    id_steps: int,
+) -> Finding | None:
+    """A finding at the first token whose error is beyond rounding. `function` made `expected`."""
+    by_input = subject.floats and dtype.is_floating_point
+    limit = allowance(dtype, ID_STEPS[name])
+    if by_input:
+        limit = allowance(dtype, 1) + WHOLE_GROWTH * _sensitivity(
+            subject, function, expected, dtype
+        )
+    for index, (a, e) in enumerate(zip(actual, expected, strict=True)):
+        if a.shape != e.shape:
+            return first_change(name, experiment, actual, expected, [index])
+        if (error := relative_error(a, e)) <= limit:
+            continue
+        rows = row_errors(a, e)
+        if dtype.is_floating_point and not by_input:
+            whole, by_token = _jitter_effect(function, subject.requests[index], e, dtype)
+            unexplained = rows.where(rows > TOKEN_GROWTH * by_token, 0.0)
+            if compare(a, e).rel_l2 <= max(limit, WHOLE_GROWTH * whole) and (
+                unexplained.max() <= ONE_ROW * limit
+            ):
+                continue
+            rows = unexplained if unexplained.any() else rows
+        said = f"{experiment}: relative error {error:.2g}, where {dtype} explains {limit:.2g}"
+        found = first_change(name, said, actual, expected, [index])
+        assert found is not None
+        return replace(found, token=int((rows >= min(limit, float(rows.max()))).byte().argmax()))
+    return None
+
+
+def _sensitivity(
+    subject: Subject, function: Callable[[Request], Request], outputs: Batch, dtype: torch.dtype
 ) -> float:
-    """The allowance: one step, plus three times the effect of moving the input by one step."""
-    if not (subject.floats and dtype.is_floating_point):
-        return allowance(dtype, id_steps)
+    """The typical effect of moving a float request by one step."""
     moves = [
         relative_error(function(nudged(request, dtype, seed)), output)
         for seed, (request, output) in enumerate(zip(subject.requests, outputs, strict=True))
     ]
-    sensitivity = median([move for move in moves if math.isfinite(move)] or [0.0])
-    return allowance(dtype, 1) + 3 * sensitivity
+    return median([move for move in moves if math.isfinite(move)] or [0.0])
 
 
-def _beyond(
-    name: str, experiment: str, actual: Batch, expected: Batch, limit: float, dtype: torch.dtype
-) -> Finding | None:
-    """A finding at the first token of the first output whose error exceeds the limit."""
-    for index, (a, e) in enumerate(zip(actual, expected, strict=True)):
-        if a.shape != e.shape:
-            return first_change(name, experiment, actual, expected, [index])
-        if (error := relative_error(a, e)) > limit:
-            said = f"{experiment}: relative error {error:.2g}, where {dtype} explains {limit:.2g}"
-            found = first_change(name, said, actual, expected, [index])
-            assert found is not None
-            rows = row_errors(a, e)
-            return replace(
-                found, token=int((rows >= min(limit, float(rows.max()))).byte().argmax())
-            )
-    return None
+def _jitter_effect(
+    function: Callable[[Request], Request], request: Request, output: Request, dtype: torch.dtype
+) -> tuple[float, Float64[Tensor, " tokens"]]:
+    """The largest effect of moving every layer's result by one step: in all, and on each token.
+
+    A trained model has tokens at which it magnifies rounding a hundred times more than usual.
+    """
+    whole, by_token = 0.0, torch.zeros(len(output), dtype=torch.float64)
+    for seed in range(JITTERS):
+        with suppress(Exception):  # then nothing is excused
+            with Jitter(dtype, seed):
+                moved = function(request)
+            if math.isfinite(effect := compare(moved, output).rel_l2):
+                whole, by_token = max(whole, effect), by_token.maximum(row_errors(moved, output))
+    return whole, by_token

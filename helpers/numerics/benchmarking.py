@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from helpers.numerics import memory
-from helpers.numerics.comparison import compare, tensors_in
+from helpers.numerics.comparison import compare
+from helpers.numerics.nested import tensors_in
 from helpers.numerics.results import Benchmark, Point
 from helpers.numerics.timing import seconds, time_calls
 from helpers.numerics.tolerance import allowance

@@ -1,7 +1,7 @@
 """How far apart two tensors are, measured in several ways at once."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,13 +63,16 @@ def compare(actual: Shaped[Tensor, "*shape"], expected: Shaped[Tensor, "*shape"]
         raise ValueError(
             f"shapes differ: actual is {tuple(actual.shape)}, expected is {tuple(expected.shape)}"
         )
-    same_bits = actual.dtype == expected.dtype
+    if actual.dtype == expected.dtype and all(
+        torch.equal(_bits(a), _bits(e.to(a.device)))
+        for a, e in zip(_pieces(actual), _pieces(expected), strict=True)
+    ):
+        return Comparison(True, True, 0.0, 0.0, 0.0, None, 0, actual.numel())
     max_abs = max_ulp = error_norm = expected_norm = 0.0
     seen = mismatches = 0
     first = None
     for a, e in zip(_pieces(actual), _pieces(expected), strict=True):
         e = e.to(a.device)
-        same_bits = same_bits and torch.equal(_bits(a), _bits(e))
         gap = _gap(a, e)
         expected_norm = math.hypot(expected_norm, _norm(e.double().nan_to_num(0.0, 0.0, 0.0)))
         differs = gap != 0
@@ -84,7 +87,7 @@ def compare(actual: Shaped[Tensor, "*shape"], expected: Shaped[Tensor, "*shape"]
             max_ulp = max(max_ulp, float(steps.where(differs, 0.0).max()))
         seen += len(a)
     rel_l2 = error_norm / expected_norm if expected_norm else (math.inf if mismatches else 0.0)
-    return Comparison(not mismatches, same_bits, max_abs, rel_l2, max_ulp, first, mismatches, seen)
+    return Comparison(not mismatches, False, max_abs, rel_l2, max_ulp, first, mismatches, seen)
 
 
 def as_tensor(value: Any) -> Shaped[Tensor, "..."]:
@@ -97,15 +100,6 @@ def as_tensor(value: Any) -> Shaped[Tensor, "..."]:
         value = torch.from_numpy(np.require(array, native, ["C", "W"]))
     value = value.detach()
     return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
-
-
-def tensors_in(result: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Each tensor in nested tuples, lists and mappings, with the indexing that reaches it."""
-    if isinstance(result, Tensor):
-        yield path, result
-    elif isinstance(result, Mapping | tuple | list):
-        for key, part in result.items() if isinstance(result, Mapping) else enumerate(result):
-            yield from tensors_in(part, f"{path}[{key!r}]")
 
 
 def _pieces(tensor: Shaped[Tensor, "..."]) -> Iterator[Shaped[Tensor, " piece"]]:
@@ -157,9 +151,11 @@ def _steps(a: Shaped[Tensor, " n"], e: Shaped[Tensor, " n"]) -> Float64[Tensor, 
     def rank(values: Shaped[Tensor, " n"]) -> Shaped[Tensor, " n"]:
         # Without its sign bit, a float read as an integer counts the steps from zero.
         bits = _bits(values)
+        if torch.finfo(values.dtype).min > 0:  # E8M0, a bare exponent, has no sign bit
+            return bits.view(torch.uint8)
         magnitude = bits & torch.iinfo(bits.dtype).max
         return torch.where(bits < 0, -magnitude, magnitude)
 
-    wide, limit = e.double(), torch.finfo(a.dtype).max
-    steps = _integer_gap(rank(a), rank(wide.clamp(-limit, limit).to(a.dtype)))
+    wide, limits = e.double(), torch.finfo(a.dtype)
+    steps = _integer_gap(rank(a), rank(wide.clamp(limits.min, limits.max).to(a.dtype)))
     return steps.where(a.double().isfinite() & wide.isfinite(), math.inf)

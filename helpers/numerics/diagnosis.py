@@ -1,6 +1,6 @@
 """Decide, by controlled experiment, why a batched function gives the outputs that it does."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -40,6 +40,22 @@ class Diagnosis(Report):
     def ok(self) -> bool:
         """Nothing was found but `rounding`."""
         return self.findings <= {"rounding"}
+
+    def assert_ok(self, *, require: Collection[str] = ()) -> None:
+        """Raise an AssertionError, whose message is the whole report, unless `ok`.
+
+        Args:
+            require: Findings that must have been looked for. Without this, a test can pass
+                because its experiment was skipped.
+        """
+        __tracebackhide__ = True  # pytest then points at the caller's line
+        required = {require} if isinstance(require, str) else set(require)
+        if unknown := sorted(required - MEANINGS.keys()):
+            raise ValueError(f"no finding is called {unknown[0]!r}; choose from {list(MEANINGS)}")
+        if not self.ok:
+            raise AssertionError(str(self))
+        if missed := sorted(required & self.skipped):
+            raise AssertionError(f"could not look for {', '.join(missed)}\n{self}")
 
     def __bool__(self) -> bool:
         return self.ok

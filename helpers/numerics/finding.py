@@ -18,6 +18,50 @@ MEANINGS = {
     "inaccurate": "the output is further from the oracle than the dtype explains",
 }
 
+# What to try next, and the chapter that works through such a fault.
+ADVICE = {
+    "nondeterministic": (
+        "call model.eval(), then try torch.use_deterministic_algorithms(True); "
+        "look for sampling, atomic adds, torch.empty, and a cache that grows with every call",
+        "mamba2-padding",
+    ),
+    "stale-state": (
+        "build the model afresh for each call; if that cures it, reset one cache, "
+        "buffer or captured graph at a time",
+        "cuda-graph-decode",
+    ),
+    "leak": (
+        "cut the batch down with shrink, then look at the mask or state that "
+        "the first mixing module really receives",
+        "packed-documents",
+    ),
+    "nan-spread": (
+        "look for a mask that multiplies by zero, since 0 * NaN is NaN; "
+        "select with where, and fill padding with zeros",
+        "mamba2-padding",
+    ),
+    "future-leak": (
+        "check the causal mask's offset and any convolution's padding; "
+        "if the model is meant to look ahead, pass causal=False",
+        "eagle3-attention",
+    ),
+    "rounding": (
+        "nothing, unless you need equal bits; then keep every shape, "
+        "or the kernel that is chosen for it, fixed",
+        "mamba2-padding",
+    ),
+    "layout": (
+        "check position ids, the padding mask and any statistic taken over padding; "
+        "first_divergence with inputs_b and select names the module",
+        "packed-documents",
+    ),
+    "inaccurate": (
+        "run first_divergence against a model that you trust, and repeat in float32: "
+        "lost precision then vanishes, and a wrong formula stays",
+        "rope-bf16",
+    ),
+}
+
 
 @dataclass(frozen=True, repr=False)
 class Finding(Report):
@@ -28,7 +72,8 @@ class Finding(Report):
         experiment: What was done, in words.
         request: The first request whose output showed it.
         token: The first token of that output that showed it.
-        difference: That output against what it should have been. None if even its shape changed.
+        difference: That output against what it should have been. None if its shape changed,
+            or if there was no output.
     """
 
     name: str
@@ -37,13 +82,25 @@ class Finding(Report):
     token: int
     difference: Comparison | None
 
+    @property
+    def advice(self) -> str:
+        """What to try next."""
+        return ADVICE[self.name][0]
+
+    @property
+    def chapter(self) -> str:
+        """The case in the book that covers this kind of fault."""
+        return ADVICE[self.name][1]
+
     def __str__(self) -> str:
-        numbers = str(self.difference or "the output's shape changed").replace("\n", "; ")
+        numbers = str(self.difference or "no output of the same shape").replace("\n", "; ")
         return (
             f"{self.name}: {MEANINGS[self.name]}\n"
             f"  experiment: {self.experiment}\n"
             f"  first seen: request {self.request}, token {self.token}\n"
-            f"  there: {numbers}"
+            f"  there: {numbers}\n"
+            f"  try next: {self.advice}\n"
+            f"  chapter: {self.chapter}"
         )
 
 

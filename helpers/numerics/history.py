@@ -13,15 +13,29 @@ from helpers.numerics.subject import Batch, CannotRun, Subject
 
 REPEATS = 5
 CLEAR_MARGIN = 4  # an earlier call's effect must be this many times the run-to-run noise
+GROUPS = (0, 1, 1, 0, 1, 0, 0, 0, 1, 1, 0, 1, 0, 1, 1, 0)  # an order that no drift or cycle follows
+GROUP_MARGIN = 1.2  # or each output this many times further from the other group than from its own
+
+
+class _StoppedWorking(Exception):
+    """The call that worked at first has raised an error."""
 
 
 def repeatability(subject: Subject) -> Finding | None:
-    """Look for `nondeterministic` and `stale-state`.
+    """Look for `nondeterministic` and `stale-state`."""
+    try:
+        return _compare_repeats(subject)
+    except _StoppedWorking as error:
+        return Finding("stale-state", str(error), 0, 0, None)
 
-    State that fades slowly also makes repeats differ a little. So unequal repeats count as
-    nondeterminism only if no earlier call has an effect that stands clear of them.
+
+def _compare_repeats(subject: Subject) -> Finding | None:
+    """State that fades slowly also makes repeats differ.
+
+    So unequal repeats count as nondeterminism only if no earlier call has an effect that stands
+    clear of them.
     """
-    repeats = [subject.call(subject.requests) for _ in range(REPEATS)]
+    repeats = [_again(subject) for _ in range(REPEATS)]
     noise, unrepeatable = _spread(repeats)
     for label, earlier in _earlier_calls(subject):
         with suppress(CannotRun):
@@ -34,15 +48,36 @@ def repeatability(subject: Subject) -> Finding | None:
             if effect > CLEAR_MARGIN * max(noise, spread):
                 return _stale(label, after[0], repeats[-1])
             unrepeatable = unrepeatable or unequal
+    if unrepeatable:
+        return _sorts_by_earlier_call(subject) or unrepeatable
     experiment = "made the same call twice, the first time with none of ours before it"
-    return unrepeatable or first_change("stale-state", experiment, repeats[0], subject.baseline)
+    return first_change("stale-state", experiment, repeats[0], subject.baseline)
+
+
+def _sorts_by_earlier_call(subject: Subject) -> Finding | None:
+    """State that lingers for many calls never repeats, yet outputs group by the call before."""
+    earlier = [subject.requests, [subject.redrawn(request) for request in subject.requests]]
+    try:
+        outputs = [_after(subject, earlier[group]) for group in GROUPS]
+    except CannotRun:
+        return None
+    if len({tuple(output.shape for output in batch) for batch in outputs}) > 1:
+        return None
+    points = torch.stack([torch.cat([x.double().flatten().cpu() for x in b]) for b in outputs])
+    distances = torch.cdist(points, points, compute_mode="donot_use_mm_for_euclid_dist")
+    same = torch.tensor(GROUPS)[:, None] == torch.tensor(GROUPS)
+    to_own = (distances * same).sum(1) / (same.sum(1) - 1)
+    to_other = (distances * ~same).sum(1) / (~same).sum(1)
+    if (to_other > GROUP_MARGIN * to_own).all():
+        return _stale("a call with other values", outputs[-2], outputs[-1])
+    return None
 
 
 def lingering_nan(subject: Subject) -> Finding | None:
     """Old values that are masked by multiplying with zero show only when they are NaN."""
     poisoned = [torch.full_like(request, math.nan) for request in subject.requests]
     for earlier in (poisoned, _longer(poisoned)):
-        with suppress(CannotRun):
+        with suppress(CannotRun, _StoppedWorking):
             if found := _stale("a call with NaN", _after(subject, earlier), subject.baseline):
                 return found
     return None
@@ -65,7 +100,14 @@ def _longer(batch: Batch) -> Batch:
 
 def _after(subject: Subject, earlier: Batch) -> Batch:
     subject.attempt(earlier)
-    return subject.call(subject.requests)
+    return _again(subject)
+
+
+def _again(subject: Subject) -> Batch:
+    try:
+        return subject.attempt(subject.requests)
+    except CannotRun as error:
+        raise _StoppedWorking(f"repeated the call that had worked, and {error}") from error
 
 
 def _stale(label: str, actual: Batch, expected: Batch) -> Finding | None:

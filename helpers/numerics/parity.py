@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor
 
-from helpers.numerics.accuracy import ID_STEPS_BATCHED
+from helpers.numerics.accuracy import ID_STEPS
 from helpers.numerics.comparison import Comparison, as_tensor, compare
 from helpers.numerics.report import Report
 from helpers.numerics.tolerance import allowance, relative_error
@@ -145,7 +145,7 @@ def _judge(
     if difference.first_mismatch is None:
         return Outcome(index, phase, "same", detail="both hold NaN")
     step, row = difference.first_mismatch[:2]
-    limit = allowance(dtype, ID_STEPS_BATCHED)
+    limit = allowance(dtype, ID_STEPS["layout"])
     for later in range(step, len(actual)):
         if (error := relative_error(actual[later], expected[later])) > limit:
             detail = f"step {later} has relative error {error:.2g}, past rounding's {limit:.2g}"

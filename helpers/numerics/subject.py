@@ -1,6 +1,6 @@
 """The function under diagnosis, wrapped so that one experiment cannot disturb another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,8 +42,9 @@ class Subject:
 
     def call(self, batch: Batch) -> Batch:
         outputs = self.run([self.as_given(request) for request in batch])
-        if outputs is None:
-            raise ValueError("run returned None; it must return one output for each request")
+        if outputs is None or isinstance(outputs, Mapping):
+            what = "None" if outputs is None else f"a {type(outputs).__name__}"
+            raise ValueError(f"run returned {what}; it must return one output for each request")
         copies = [torch.atleast_1d(as_tensor(output)).clone() for output in outputs]
         if len(copies) != len(batch):
             raise ValueError(f"run returned {len(copies)} outputs for {len(batch)} requests")

@@ -6,12 +6,25 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
 
 from helpers import compare
 from helpers.numerics import comparison
 
 NAN, INF = math.nan, math.inf
 NARROW = [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
+NARROW += [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu]
+INTEGERS = [
+    np.bool_,
+    np.uint8,
+    np.int8,
+    np.int16,
+    np.uint16,
+    np.int32,
+    np.uint32,
+    np.int64,
+    np.uint64,
+]
 
 
 def test_distances_worked_by_hand():
@@ -85,3 +98,34 @@ def test_pieces_and_strides_do_not_change_the_result(monkeypatch):
 def test_shapes_are_never_broadcast():
     with pytest.raises(ValueError, match=r"\(3, 1\).*\(3,\)"):
         compare(torch.ones(3, 1), torch.ones(3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+@given(i=st.integers(-100, 100), j=st.integers(-100, 100))
+def test_subnormals_are_counted_through_zero(dtype, i, j):
+    step = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
+    result = compare(torch.tensor(i * step, dtype=dtype), torch.tensor(j * step, dtype=dtype))
+    assert (result.equal, result.max_ulp, result.max_abs) == (i == j, abs(i - j), abs(i - j) * step)
+    assert j == 0 or result.rel_l2 == pytest.approx(abs(i - j) / abs(j))
+
+
+@given(data=st.data(), kinds=st.tuples(*[st.sampled_from(INTEGERS)] * 2))
+def test_any_two_integer_types_agree_with_pythons_integers(data, kinds):
+    a, b = (data.draw(arrays.arrays(kind, 3)) for kind in kinds)
+    gap = max(abs(int(x) - int(y)) for x, y in zip(a, b, strict=True))
+    result = compare(a, b)
+    assert result.equal == (gap == 0) and result.max_abs == pytest.approx(gap, rel=1e-15)
+
+
+@given(data=st.data(), shape=arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4))
+def test_any_shape_and_layout_agrees_with_numpy(data, shape):
+    values = st.sampled_from([0.0, -0.0, 1.0, -2.5, 2.0**-149, NAN, INF, -INF])
+    a, b = (data.draw(arrays.arrays(np.float32, shape, elements=values)) for _ in range(2))
+    order = data.draw(st.permutations(range(len(shape))))
+    strided = torch.from_numpy(np.stack([a, a], -1))[..., 0].permute(order)
+    a, b = a.transpose(order), b.transpose(order)
+    wrong = np.argwhere((a != b) & ~(np.isnan(a) & np.isnan(b)))
+    result = compare(strided, b)
+    assert (result.mismatches, result.total) == (len(wrong), a.size)
+    assert result.first_mismatch == (tuple(wrong[0]) if len(wrong) else None)
+    assert result.same_bits == (a.tobytes() == b.tobytes()) and str(result)

@@ -227,3 +227,38 @@ def test_one_request_has_no_neighbour(requests):
 def test_bad_input_is_named(run, requests, message):
     with pytest.raises(ValueError, match=message):
         diagnose(run, requests, oracle=exact)
+
+
+def leaky(batch):
+    return torch.cat(batch).cumsum(0).split([len(x) for x in batch])
+
+
+def test_the_assertions_message_is_the_report():
+    requests = [torch.randn(6, WIDTH), torch.randn(3, WIDTH)]
+    report = diagnose(leaky, requests)
+    with pytest.raises(AssertionError) as failure:
+        report.assert_ok()
+    assert str(failure.value) == str(report)
+    for part in ("request 1, token 0", "max_abs", "try next: cut", "chapter: packed-documents"):
+        assert part in str(report)
+    diagnose(clean, requests).assert_ok(require=["leak", "layout"])
+
+
+def test_an_assertion_can_refuse_a_skipped_experiment():
+    report = diagnose(leaky, [torch.randn(6, WIDTH)])
+    report.assert_ok()
+    with pytest.raises(AssertionError, match="could not look for leak"):
+        report.assert_ok(require=["leak"])
+    with pytest.raises(ValueError, match="no finding is called 'leek'"):
+        report.assert_ok(require=["leek"])
+
+
+def test_a_call_that_stops_working_is_stale_state():
+    slots = iter(range(3))
+
+    def run(batch):
+        next(slots)  # a pool whose slots are never given back
+        return clean(batch)
+
+    report = diagnose(run, [torch.randn(6, WIDTH)])
+    assert report.findings == {"stale-state"} and "StopIteration" in str(report)

@@ -1,10 +1,12 @@
 import copy
+import dataclasses
 
 import pytest
 import torch
 from torch import nn
 
 from helpers import first_divergence
+from helpers.numerics.tracing import Run, Trace
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -78,3 +80,123 @@ def test_nan_is_a_divergence_and_hooks_are_removed_after_an_error():
     with pytest.raises(RuntimeError):
         first_divergence(good, bad, torch.randn(2, 5))
     assert not any(module._forward_hooks for module in good.modules())
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.act, self.down = nn.Linear(32, 64), nn.ReLU(inplace=True), nn.Linear(64, 32)
+        self.between = lambda x: x
+
+    def forward(self, x):
+        hidden = self.up(x)
+        self.act(hidden)  # its result is not used: the change in place is
+        return x + self.down(self.between(hidden))
+
+
+class DoubledBackward(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, gradient: 2 * gradient)
+
+
+def two_stacks(dtype=torch.float32):
+    good = nn.Sequential(*[Block() for _ in range(4)])
+    return good, copy.deepcopy(good).to(dtype), torch.randn(9, 32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_second_maker_is_told_from_the_inheritors(dtype):
+    good, bad, x = two_stacks(dtype)
+    assert first_divergence(good, bad, x) is None
+    bad[1].up.weight.data *= 2
+    bad[3].down.weight.data *= 1.2
+    found = first_divergence(good, bad, x)
+    assert (found.module, found.maker, found.makers) == ("1.up", "1.up", ("1.up", "3.down"))
+    assert {"1.down", "2.up", "3", ""} <= set(found.inheritors) and "0" not in found.inheritors
+    assert "other makers: 3.down" in str(found)
+    drawn = {line.get_label(): line.get_xdata() for line in found.plot().axes[0].lines}
+    assert [found.layers[i].module for i in drawn["makes"]] == ["1.up", "3.down"]
+
+
+def test_a_fault_between_submodules_is_their_parents():
+    good, bad, x = two_stacks()
+    bad[2].between = torch.tanh
+    found = first_divergence(good, bad, x)
+    assert (found.module, found.makers) == ("2.down", ("2",)) and "2.down" in found.inheritors
+
+
+def test_other_inputs_are_no_modules_fault():
+    good, _, x = two_stacks()
+    found = first_divergence(good, good, x, inputs_b=x + 1)
+    assert (found.module, found.maker, found.makers) == ("0.up", None, ())
+    assert "made by: the inputs" in str(found)
+
+
+def test_select_may_pick_by_a_mask_or_compute():
+    good, bad, x = two_stacks()
+    bad[1].up.bias.data += 1
+    found = first_divergence(good, bad, x, select=lambda out: out[torch.arange(9) % 2 == 0])
+    assert (found.module, found.maker) == ("1.up", "1.up")
+    found = first_divergence(good, bad, x, select=lambda out: out.float().mean(0))
+    assert (found.module, found.maker) == ("1.up", None) and "not known" in str(found)
+
+
+def test_a_wrong_backward_shows_only_in_gradients():
+    good, bad, x = two_stacks()
+    assert first_divergence(good, bad, x, gradients=True, exact=True) is None
+    bad[1].between = DoubledBackward.apply
+    assert first_divergence(good, bad, x, exact=True) is None
+    with torch.no_grad():
+        found = first_divergence(good, bad, x, loss=lambda out: out.square().sum())
+    assert found.backward and (found.module, found.makers) == ("1.act", ("1",))
+    assert "0.up" in found.inheritors and "2" in found.agreed
+    assert all(p.grad is None for p in [*good.parameters(), *bad.parameters()])
+
+
+def test_traced_gradients_are_autograds():
+    good, _, x = two_stacks()
+    made = Trace(Run(good, (x,), {}, None, lambda out: out.square().sum())).made
+    good(x.requires_grad_()).square().sum().backward()
+    torch.testing.assert_close(made["", 0, True]["input[0]"], x.grad)
+    torch.testing.assert_close(made["1.up", 0, True]["weight"], good[1].up.weight.grad)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_wrong_weight_gradient_is_named(dtype):
+    good, bad, x = two_stacks(dtype)
+    assert first_divergence(good, bad, x, gradients=True) is None
+    bad[2].down.weight.register_hook(lambda gradient: gradient / 2)
+    found = first_divergence(good, bad, x, gradients=True)
+    assert (found.module, found.output, found.inheritors) == ("2.down", "weight", ())
+    assert "in the gradient of weight" in str(found)
+
+
+def test_models_inputs_and_random_state_are_left_alone():
+    class Table(nn.Module):
+        def __init__(self, value):
+            super().__init__()
+            self.table = nn.Buffer(torch.full((3,), value))
+
+        def forward(self, x, seen):
+            seen.append(len(seen))
+            return SimpleResult(self.table, x.add_(len(seen)))
+
+    good, bad, x, seen = Table(1.0), Table(2.0), torch.zeros(3), []
+    assert first_divergence(good, good, x, kwargs={"seen": seen}) is None
+    assert first_divergence(good, bad, x, seen).output == ".table"
+    assert bad.table.tolist() == [2, 2, 2] and not x.any() and seen == []
+    dropout = nn.Dropout()
+    assert first_divergence(dropout, dropout, torch.ones(99), exact=True) is None
+
+
+@dataclasses.dataclass(frozen=True)
+class SimpleResult:
+    table: torch.Tensor
+    x: torch.Tensor
+
+
+def test_a_fault_that_happens_once_is_still_reported():
+    good, bad, x = two_stacks()
+    scales = iter([3, 1, 1])
+    bad[1].between = lambda hidden: hidden * next(scales)
+    assert first_divergence(good, bad, x).module == "1.down"

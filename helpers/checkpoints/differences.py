@@ -1,0 +1,55 @@
+"""Compare two dumps of tensors, key by key."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from helpers.checkpoints.dumps import Dump
+from helpers.errors import InputError
+from helpers.numerics.comparison import Comparison, compare
+
+
+class Difference(NamedTuple):
+    """How one key compares. `status` is "equal", "close", "differs", "shape" or "missing"."""
+
+    key: str
+    status: str
+    detail: str
+    numbers: Comparison | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status in ("equal", "close")
+
+
+def differences(a: Dump, b: Dump, tolerance: float | None = None) -> Iterator[Difference]:
+    """A result for each key of either dump. `b` is the expected one.
+
+    Values within a relative error of `tolerance` are "close". A tensor with no name, as in a .npy
+    file, is paired with the other dump's tensor if that has only one.
+    """
+    if len(a.keys) == len(b.keys) == 1 and "" in (*a.keys, *b.keys):
+        yield _of(a.keys[0] or b.keys[0], a.read(*a.keys), b.read(*b.keys), tolerance)
+        return
+    in_a, in_b = set(a.keys), set(b.keys)
+    for key in dict.fromkeys(a.keys + b.keys):
+        if key in in_a and key in in_b:
+            yield _of(key, a.read(key), b.read(key), tolerance)
+        else:
+            yield Difference(key, "missing", f"only in {(a if key in in_a else b).path}")
+
+
+def _of(key: str, a: Tensor, b: Tensor, tolerance: float | None) -> Difference:
+    if a.shape != b.shape:
+        return Difference(key, "shape", f"shapes differ: {tuple(a.shape)} against {tuple(b.shape)}")
+    try:
+        numbers = compare(a, b)
+    except (RuntimeError, KeyError) as error:
+        raise InputError(f"{key}: {a.dtype} cannot be compared with {b.dtype}") from error
+    detail = str(numbers).replace("\n", "; ")
+    if a.dtype != b.dtype:
+        detail += f" ({a.dtype} against {b.dtype})".replace("torch.", "")
+    close = tolerance is not None and numbers.rel_l2 <= tolerance
+    status = "equal" if numbers.equal else "close" if close else "differs"
+    return Difference(key, status, detail, numbers)

@@ -1,0 +1,69 @@
+"""Trained models, and the usual ways of serving a batch with them."""
+
+from functools import cache
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoTokenizer
+
+from helpers.chapter.hub import pretrained
+
+MODELS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+TEXTS = [
+    "The ferry left the harbour at dawn, and nobody waved.",
+    "def area(r):\n    return 3.14 * r * r",
+    "Water boils.",
+]
+
+
+class Serving:
+    """Each method is a `run` for `diagnose`. The defaults are right; other values plant faults."""
+
+    def __init__(self, name, dtype):
+        self.model = pretrained(MODELS[name], dtype=dtype)
+        tokenizer = AutoTokenizer.from_pretrained(MODELS[name])
+        self.requests = [torch.tensor(tokenizer(text).input_ids) for text in TEXTS]
+
+    def alone(self, ids):
+        return self.model(ids[None]).logits[0]
+
+    def padded(self, batch, side="right", masked=True, positions=True):
+        ids = pad_sequence(batch, True, padding_side=side)
+        mask = pad_sequence([torch.ones_like(r) for r in batch], True, padding_side=side)
+        logits = self.model(
+            ids,
+            attention_mask=mask if masked else None,
+            position_ids=(mask.cumsum(1) - 1).clamp(min=0) if positions else None,
+        ).logits
+        return [row[keep.bool()] for row, keep in zip(logits, mask, strict=True)]
+
+    def left(self, batch, **faults):
+        return self.padded(batch, "left", **faults)
+
+    def packed(self, batch, use_cache=False):
+        positions = torch.cat([torch.arange(len(r)) for r in batch])[None]
+        output = self.model(torch.cat(batch)[None], position_ids=positions, use_cache=use_cache)
+        return output.logits[0].split([len(r) for r in batch])
+
+    def cached(self, batch, cache=None):
+        """Prefill all but the last token of a left-padded batch, then decode that one."""
+        ids = pad_sequence(batch, True, padding_side="left")
+        mask = pad_sequence([torch.ones_like(r) for r in batch], True, padding_side="left")
+        positions, logits = (mask.cumsum(1) - 1).clamp(min=0), []
+        for part in torch.arange(ids.shape[1]).split(max(1, ids.shape[1] - 1)):
+            output = self.model(
+                ids[:, part],
+                attention_mask=mask[:, : part[-1] + 1],
+                position_ids=positions[:, part],
+                past_key_values=cache,
+            )
+            cache = output.past_key_values
+            logits.append(output.logits)
+        return [row[keep.bool()] for row, keep in zip(torch.cat(logits, 1), mask, strict=True)]
+
+
+@pytest.fixture(scope="module")
+def serving():
+    """serving(name, dtype), loaded once for a test file."""
+    return cache(Serving)
