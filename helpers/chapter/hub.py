@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 
@@ -12,3 +12,9 @@ def pretrained(name: str, **options: Any) -> Any:
     logging.set_verbosity_error()
     options |= {"use_safetensors": True, "trust_remote_code": False}
     return AutoModelForCausalLM.from_pretrained(name, **options).eval()
+
+
+def tokenizer_of(name: str) -> Any:
+    """The tokenizer that goes with `pretrained(name)`."""
+    logging.set_verbosity_error()
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)

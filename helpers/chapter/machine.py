@@ -13,11 +13,14 @@ from helpers import machine
 from helpers.chapter.text import card, emit, table
 
 
-def start(device: str = "auto", seed: int = 0, *, gpu_needs: Sequence[str] = ()) -> str:
+def start(
+    device: str = "auto", seed: int = 0, *, gpu_needs: Sequence[str] = (), small_on_cpu: bool = True
+) -> str:
     """Seed everything, and return "cuda" or "cpu".
 
     "auto" takes the GPU if there is one and the packages in `gpu_needs` are installed. On a CPU
-    this turns Triton's interpreter on, so call it before anything imports Triton.
+    this turns Triton's interpreter on, so call it before anything imports Triton. A notebook that
+    runs in full on a CPU passes `small_on_cpu=False`.
     """
     if device not in ("auto", "cpu", "cuda"):
         raise ValueError(f"device must be auto, cpu or cuda, not {device!r}")
@@ -32,6 +35,7 @@ def start(device: str = "auto", seed: int = 0, *, gpu_needs: Sequence[str] = ())
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")
         reason = f" The full size needs {' and '.join(missing)}." if missing else ""
         device, text = "cpu", f"On the CPU, at a small size, with seed {seed}.{reason}"
+        text = text if small_on_cpu else f"On the CPU, with seed {seed}."
     else:
         device, text = "cuda", f"On {torch.cuda.get_device_name()}, with seed {seed}."
     warnings.filterwarnings("ignore", "nvfuser is no longer")  # flash-attn's MLP, at every call

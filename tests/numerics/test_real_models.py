@@ -45,7 +45,8 @@ def test_tokens_that_magnify_rounding_raise_no_alarm(serving, name):
 def test_padding_without_a_mask_is_a_layout_fault(serving, name, dtype):
     served = serving(name, dtype)
     report = diagnose(partial(served.left, masked=False), served.requests)
-    assert report.findings == {"layout"} and report.evidence["layout"].request > 0
+    assert report.findings == {"layout"}
+    assert len(served.requests[report.evidence["layout"].request]) < max(map(len, served.requests))
 
 
 def test_shifted_positions_harm_only_the_model_with_absolute_ones(serving, name):
