@@ -67,6 +67,13 @@ def parser() -> Parser:
     status = command("status", "say whether each GPU record is current")
     status.add_argument("--json", action="store_true", help="print every claim, as JSON")
 
+    report = command("report", "list, in Markdown, the claims that did not hold in some runs")
+    report.add_argument("folder", nargs="?", type=Path, metavar="DIR", help="default: _build/runs")
+
+    new = command("new", "start an investigation that runs at once and appears in the book")
+    new.add_argument("name", metavar="NAME", help="lower-case words joined by hyphens")
+    new.add_argument("--gpu", action="store_true", help="it will need a GPU, and so a record")
+
     command("doctor", "say what this machine can run, and how to install the rest")
 
     audit = command("audit", "say what a checkpoint holds, and what is wrong", "checkpoints")

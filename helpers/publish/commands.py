@@ -24,8 +24,8 @@ def run(options: Namespace) -> int:
     values = parameters.assign(dict(options.parameters), known)
     pinned = _pinned(project) if options.strict else None
     out.mkdir(parents=True, exist_ok=True)
-    results = []
-    for case in cases:
+    results, lacking = [], {case: project.lacks(case) for case in cases}
+    for case in (case for case in cases if not lacking[case]):
         result = run_case(
             project, case, out, values[case], timeout=options.timeout, pinned=pinned, progress=_tick
         )
@@ -35,16 +35,40 @@ def run(options: Namespace) -> int:
             break
     for result in results:
         _report(project, result, out)
-    return 0 if all(result.passed for result in results) else 1
+    for case in filter(lacking.get, cases):
+        names = " and ".join(lacking[case])
+        print(f"{case}: NOT RUN: it needs {names}; `casebook doctor` has the command")
+    return 0 if all(result.passed for result in results) and not any(lacking.values()) else 1
+
+
+def report(options: Namespace) -> int:
+    from helpers.publish.misses import misses
+
+    folder = options.folder or Project.find().runs
+    text, all_held = misses([Run.read(path) for path in _executed(folder)])
+    print(text)
+    return 0 if all_held else 1
+
+
+def new(options: Namespace) -> int:
+    from helpers.publish import authoring
+
+    project, name = Project.find(), options.name
+    authoring.check_name(project, name)
+    if project.shipped:
+        project = authoring.own_copy(project, Path.cwd())
+        print(f"copied the installed book into {project.root}")
+    print(f"wrote {authoring.new_case(project, name, options.gpu)}, and added it to the contents")
+    print(f"next: casebook run {name} && casebook build")
+    return 0
 
 
 def record(options: Namespace) -> int:
-    project, source = Project.find(), options.folder
-    paths = sorted(source.glob("[!.]*.ipynb")) if source.is_dir() else [source]
-    if not paths:
-        raise InputError(f"{source} holds no executed notebooks")
+    project = Project.find()
+    if project.shipped:
+        raise InputError("the installed book's records cannot be replaced; work in a checkout")
     refused = False
-    for path in paths:
+    for path in _executed(options.folder):
         try:
             adopted = records.adopt(project, path)
             print(f"{adopted.facts.case}: recorded on {adopted.card}; {adopted.tally()}")
@@ -85,6 +109,13 @@ def doctor(options: Namespace) -> int:
     lines, all_run = examine(Project.find())
     print("\n".join(lines).rstrip())
     return 0 if all_run else 1
+
+
+def _executed(source: Path) -> list[Path]:
+    paths = sorted(source.glob("[!.]*.ipynb")) if source.is_dir() else [source]
+    if not paths:
+        raise InputError(f"{source} holds no executed notebooks")
+    return paths
 
 
 def _tick(line: str) -> None:

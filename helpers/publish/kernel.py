@@ -18,6 +18,12 @@ from jupyter_core.utils import run_sync
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+def importing(package: Path) -> dict[str, str]:
+    """The environment for a process that must import this copy of `helpers`."""
+    path = [str(package.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(path)}
+
+
 class Kernel(AsyncKernelManager):
     """A kernel of this very Python, whatever kernels the user has registered.
 
@@ -31,10 +37,8 @@ class Kernel(AsyncKernelManager):
         self.stopped: str | None = None
 
     async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
-        path = [str(self.package.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
         options["extra_arguments"] = ["--HistoryManager.enabled=False", "--log-level=ERROR"]
-        await super().start_kernel(**options | {"env": env})
+        await super().start_kernel(**options | {"env": importing(self.package)})
         if self.stopped:
             self.stop(self.stopped)
 

@@ -96,7 +96,8 @@ def _fold(cell: NotebookNode, run: Run) -> None:
 
 def _add_header(result: NotebookNode, run: Run, warning: str | None) -> None:
     """Put the run's provenance straight under the title."""
-    text = f"Outputs from {provenance(run)} Claims: {run.tally()}."
+    text = f"Outputs from {provenance(run)} Claims: {run.tally()}. "
+    text += f"{{download}}`Download the notebook <../downloads/{run.facts.case}.ipynb>`."
     header = f"::::{{container}} provenance\n{text}\n::::"
     if warning:
         header = f"::::{{warning}}\n{literal(warning)}\n::::\n\n{header}"

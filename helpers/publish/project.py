@@ -2,8 +2,11 @@
 
 import json
 import os
+import shutil
+import stat
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
@@ -11,9 +14,11 @@ import nbformat
 from nbformat import NotebookNode
 
 import helpers
+from helpers import machine
 from helpers.errors import InputError
 
 PACKAGE = Path(helpers.__file__).resolve().parent
+SHIPPED = PACKAGE / "shipped"  # in a wheel, the notebooks and the book are here
 
 
 @dataclass(frozen=True)
@@ -30,9 +35,16 @@ class Project:
         for folder in (here, *here.parents, PACKAGE.parent):
             if (folder / "notebooks").is_dir() and (folder / "book" / "_toc.yml").is_file():
                 return cls(folder, folder / "_build")
+        if (SHIPPED / "notebooks").is_dir():
+            return cls(SHIPPED, here / "_build")
         raise InputError(
             f"no casebook here: {here} is not inside a folder with notebooks/ and book/"
         )
+
+    @property
+    def shipped(self) -> bool:
+        """Whether this is the installed package's own copy, which is never written to."""
+        return self.root == SHIPPED
 
     @property
     def package(self) -> Path:
@@ -61,6 +73,11 @@ class Project:
 
     def notebook(self, case: str) -> NotebookNode:
         return read_notebook(self.root / "notebooks" / f"{case}.ipynb")
+
+    def lacks(self, case: str) -> list[str]:
+        """The packages that a case cannot run without, and that are not installed."""
+        needs = self.notebook(case).metadata.get("casebook", {}).get("needs", [])
+        return [n for n in needs if not (machine.has(n) or find_spec(n.replace("-", "_")))]
 
     def uses_gpu(self, case: str) -> bool:
         """False for a notebook whose metadata says that it needs no GPU, and so has no record."""
@@ -100,6 +117,14 @@ def write_whole(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def copy_tree(source: Path, target: Path, *left_out: str) -> None:
+    """Copy a folder, without its hidden files. The copy is writable even if the source is not."""
+    ignore = shutil.ignore_patterns(".*", "__pycache__", *left_out)
+    shutil.copytree(source, target, ignore=ignore, copy_function=shutil.copyfile)
+    for folder, _, _ in os.walk(target):
+        os.chmod(folder, os.stat(folder).st_mode | stat.S_IRWXU)
 
 
 def tags(cell: NotebookNode) -> list[str]:

@@ -12,8 +12,10 @@ import yaml
 
 from helpers.errors import Failure, InputError
 from helpers.publish import records, vendor
+from helpers.publish.authoring import with_cases
+from helpers.publish.kernel import importing
 from helpers.publish.pages import page
-from helpers.publish.project import Project, write_notebook
+from helpers.publish.project import Project, copy_tree, write_notebook
 from helpers.publish.runner import run_case
 from helpers.publish.runs import Run
 from helpers.publish.status_page import Chapter, status_page
@@ -33,7 +35,7 @@ def build(project: Project, out: Path, fresh: bool = False) -> None:
     with tempfile.TemporaryDirectory() as folder:
         stage = Path(folder, "book")
         _stage(project, chapters, fresh, stage)
-        _install(_jupyter_book(stage), out)
+        _install(_jupyter_book(stage, project.package), out)
 
 
 def _chapter(project: Project, case: str, want_fresh: bool) -> Chapter:
@@ -43,6 +45,10 @@ def _chapter(project: Project, case: str, want_fresh: bool) -> Chapter:
     if fresh and fresh.staleness(project, case):
         fresh = None
     if fresh is None and (want_fresh or trouble or record is None):
+        if lacking := project.lacks(case):
+            raise InputError(
+                f"{case}: its page needs a run, and that needs {' and '.join(lacking)}"
+            )
         fresh = run_case(project, case, project.runs)
     if fresh and not fresh.passed:
         raise Failure(
@@ -53,7 +59,9 @@ def _chapter(project: Project, case: str, want_fresh: bool) -> Chapter:
 
 
 def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: Path) -> None:
-    shutil.copytree(project.root / "book", stage, ignore=shutil.ignore_patterns("recorded", ".*"))
+    copy_tree(project.root / "book", stage, "recorded")
+    contents = with_cases(project.root / "book" / "_toc.yml", project.cases())
+    (stage / "_toc.yml").write_bytes(contents)
     for case, record, trouble, fresh in chapters:
         shown = fresh if want_fresh or trouble or record is None else record
         assert shown is not None
@@ -63,7 +71,9 @@ def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: P
         )
         notebook = page(project.notebook(case), shown, fresh, warning)
         write_notebook(notebook, stage / "chapters" / f"{case}.ipynb")
-    (stage / "status.md").write_text(status_page(chapters), encoding="utf-8")
+        write_notebook(project.notebook(case), stage / "downloads" / f"{case}.ipynb")
+    in_order = sorted(chapters, key=lambda one: contents.find(f"chapters/{one.case}".encode()))
+    (stage / "status.md").write_text(status_page(in_order), encoding="utf-8")
 
     config = yaml.safe_load((project.root / "_config.yml").read_bytes())
     cache, static = project.output / "vendor", stage / "assets"
@@ -74,10 +84,11 @@ def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: P
     (stage / "_config.yml").write_text(yaml.safe_dump(config), encoding="utf-8")
 
 
-def _jupyter_book(stage: Path) -> Path:
+def _jupyter_book(stage: Path, package: Path) -> Path:
     script = "from jupyter_book.cli.main import main; main()"
     command = [sys.executable, "-c", script, "build", ".", "-W", "-n", "--keep-going", "-q"]
-    result = subprocess.run(command, cwd=stage, capture_output=True, text=True)
+    env = importing(package)  # for the API reference
+    result = subprocess.run(command, cwd=stage, env=env, capture_output=True, text=True)
     if result.returncode:
         log = re.sub(r"\x1b\[[\d;]*m", "", result.stderr).replace(f"{stage}/", "").splitlines()
         warnings = [line for line in log if re.search("WARNING|ERROR|CRITICAL", line)]

@@ -1,0 +1,142 @@
+name: book
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "17 5 * * 1"
+  workflow_dispatch:
+    inputs:
+      upstream:
+        description: Run the notebooks on the newest upstream releases
+        type: boolean
+        default: false
+      record:
+        description: Make GPU records on a self-hosted runner
+        type: boolean
+        default: false
+
+permissions:
+  contents: read
+
+defaults:
+  run:
+    shell: bash # with pipefail
+
+jobs:
+  tests:
+    if: github.event_name != 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/setup
+      - run: make lint
+      - run: .venv/bin/python -m pytest -q
+
+  cases:
+    if: github.event_name != 'schedule'
+    runs-on: ubuntu-latest
+    outputs:
+      names: ${{ steps.list.outputs.names }}
+    steps:
+      - uses: actions/checkout@v5
+      - id: list
+        run: |
+          names=$(basename -s .ipynb notebooks/*.ipynb | jq -R . | jq -sc .)
+          echo "names=$names" >> "$GITHUB_OUTPUT"
+
+  notebooks:
+    needs: cases
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        case: ${{ fromJSON(needs.cases.outputs.names) }}
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/setup
+      - run: .venv/bin/casebook run "$CASE" --strict
+        env:
+          CASE: ${{ matrix.case }}
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v5
+        with:
+          name: run-${{ matrix.case }}
+          path: _build/runs
+
+  site:
+    needs: notebooks
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/setup
+      - uses: actions/download-artifact@v6
+        with:
+          pattern: run-*
+          merge-multiple: true
+          path: _build/runs
+      - run: .venv/bin/casebook build
+      - run: .venv/bin/python -m pytest -q -m site
+      - uses: actions/upload-pages-artifact@v4
+        with:
+          path: _build/html
+
+  deploy:
+    if: github.event_name == 'push'
+    needs: [tests, site]
+    runs-on: ubuntu-latest
+    concurrency: pages
+    permissions:
+      pages: write
+      id-token: write
+    environment:
+      name: github-pages
+      url: ${{ steps.pages.outputs.page_url }}
+    steps:
+      - id: pages
+        uses: actions/deploy-pages@v4
+
+  upstream:
+    if: github.event_name == 'schedule' || inputs.upstream
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/setup
+      - run: make upgrade
+      - run: .venv/bin/casebook run
+      - name: Report the claims that no longer reproduce
+        if: ${{ !cancelled() }}
+        run: .venv/bin/casebook report | tee -a "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v5
+        with:
+          name: upstream-runs
+          path: _build/runs
+
+  # Only by hand, so that no pull request ever runs code on the team's machine.
+  record:
+    if: github.event_name == 'workflow_dispatch' && inputs.record
+    runs-on: [self-hosted, linux, gpu]
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v5
+      - name: Run and record each notebook that uses the GPU
+        run: |
+          casebook() { conda run --no-capture-output -n kernel-casebook python -m helpers "$@"; }
+          mapfile -t cases < <(
+            jq -r 'select(.metadata.casebook.gpu != false) | input_filename' notebooks/*.ipynb
+          )
+          status=0
+          casebook run "${cases[@]}" -p device cuda --out _build/gpu || status=1
+          casebook record _build/gpu || status=1
+          exit "$status"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v5
+        with:
+          name: gpu-runs
+          path: _build/gpu
