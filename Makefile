@@ -11,7 +11,7 @@ SETUP :=
 endif
 PIP := $(PY) -m pip install --disable-pip-version-check
 
-.PHONY: book test lab setup lint kernels
+.PHONY: book test lab setup lint kernels upgrade
 
 book: $(SETUP)
 	$(PY) -m helpers run
@@ -41,6 +41,13 @@ setup: $(SETUP)
 		$(PIP) -q --no-deps --no-build-isolation -c .ci/kernels.lock mamba-ssm specforge
 	$(PIP) -q --no-deps --no-build-isolation -e .
 	touch $@
+
+# The newest releases of the libraries under study. The next `make setup` restores the locked ones.
+upgrade: .venv/.installed
+	rm .venv/.installed
+	.venv/bin/python -m pip install -q --upgrade torch triton transformers safetensors numpy
+	MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE .venv/bin/python -m pip install -q --upgrade \
+		--no-deps --no-build-isolation mamba-ssm specforge
 
 # Compile the CUDA packages into the activated environment. flash-attn does not ship
 # fused_dense_lib as a package, so that is built from flash-attn's source release.

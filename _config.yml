@@ -3,7 +3,7 @@ title: Kernel Casebook
 author: the Kernel Casebook's authors
 copyright: "2026"
 only_build_toc_files: true
-exclude_patterns: [assets]
+exclude_patterns: [assets, downloads]
 
 execute:
   execute_notebooks: "off"
@@ -13,6 +13,7 @@ parse:
 
 sphinx:
   recursive_update: true
+  extra_extensions: [sphinx.ext.autodoc, sphinx.ext.napoleon]
   local_extensions:
     casebook_pages: extensions
   config:
@@ -24,6 +25,15 @@ sphinx:
       navbar_persistent: []  # with the default, the phone menu's button does nothing
       use_fullscreen_button: false
       show_toc_level: 1
+    autodoc_class_signature: separated
+    autodoc_default_options: {exclude-members: "__init__, __new__"}
+    autodoc_inherit_docstrings: false
+    autodoc_member_order: bysource
+    autodoc_mock_imports: [mamba_ssm]
+    autodoc_typehints: none
+    default_role: literal  # docstrings put code in single backticks
+    napoleon_use_ivar: true
+    nitpick_ignore_regex: [["py:.*", ".*"]]
     myst_heading_anchors: 3
     nb_merge_streams: true
     nb_output_stderr: remove  # libraries' warnings; the records keep them

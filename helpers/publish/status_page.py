@@ -34,12 +34,13 @@ def status_page(chapters: Sequence[Chapter]) -> str:
             f"- GPU record: {recorded}",
             f"- Fresh run: {provenance(fresh) if fresh else 'none of the current code.'}\n",
         ]
-        there, here = (run.claims if run else {} for run in (record, fresh))
-        if there or here:
-            lines += ["| Claim | GPU record | Fresh run |", "|---|---|---|"]
-        for id, claim in (here | there).items():
-            name = f"**{literal(id)}**<br>{literal(claim['sentence'])}"
-            lines.append(f"| {name} | {_result(there.get(id))} | {_result(here.get(id))} |")
+        runs = {"GPU record": record, "Fresh run": fresh}
+        columns = {head: run.claims for head, run in runs.items() if run and run.claims}
+        if columns:
+            lines += [f"| Claim | {' | '.join(columns)} |", "|---" * (len(columns) + 1) + "|"]
+        for id, claim in {id: c for claims in columns.values() for id, c in claims.items()}.items():
+            results = " | ".join(_result(claims.get(id)) for claims in columns.values())
+            lines.append(f"| **{literal(id)}**<br>{literal(claim['sentence'])} | {results} |")
     return "\n".join(lines) + "\n"
 
 
