@@ -50,8 +50,8 @@ class Isolated:
                 right = nudged(right.to(values.dtype), dtypes[call], next(seeds))
             return _with_part(values, right, self.select)
 
-        self.plain = Trace(run_b, patch)
-        self.nudged = self.plain if exact else Trace(run_b, partial(patch, nudge=True))
+        self.plain = Trace(run_b.copied(), patch)
+        self.nudged = self.plain if exact else Trace(run_b.copied(), partial(patch, nudge=True))
 
     def verdict(self, call: Call, path: str) -> Verdict:
         error, faulty = self._judge(call, path, self.a.made, self.plain.made, self.nudged.made)

@@ -124,8 +124,9 @@ def first_divergence(
     Args:
         model_a: The model that you trust.
         model_b: The suspect. It may be the same model, with other inputs.
-        *inputs: The arguments of both models. They are copied, and cast to each model's dtype
-            if the two models have different ones.
+        *inputs: The arguments of both models. Tensors are copied, and converted if the models
+            differ in dtype or device. Another object, such as a cache, goes as it is to the first
+            run that uses it, and later runs get a copy that was made beforehand.
         inputs_b: Other arguments for `model_b`: a tuple of them, or just one.
         select: Cuts each output tensor, of both models, to the part that is comparable.
         exact: Report any difference, even one that rounding explains.
@@ -145,7 +146,9 @@ def first_divergence(
     args_b, named_b = _fitted((inputs, dict(kwargs or {})), model_b, model_a)
     args_b = args_b if inputs_b is None else tuple(inputs_b)
     run_b = Run(model_b, args_b, named_b if kwargs_b is None else dict(kwargs_b), select, loss)
-    trace_a = Trace(Run(model_a, args_a, named_a, select, loss))
+    run_a = Run(model_a, args_a, named_a, select, loss)
+    spare, run_b = run_b.copied(), run_b.copied(only_from=run_a)
+    trace_a = Trace(run_a)
     pairs = _pairs(trace_a, Trace(run_b), dtype or torch.float64)
     suspects = [pair.differs if exact else pair.beyond(OWN_STEPS) for pair in pairs]
     if not any(suspects):
@@ -155,7 +158,7 @@ def first_divergence(
     if all(pair.difference for pair in pairs):
         with suppress(Exception):  # a model may not survive having its outputs replaced
             dtypes = dict.fromkeys(trace_a.made, pairs[-1].dtype) | {p.call: p.dtype for p in pairs}
-            isolated = Isolated(trace_a, run_b, dtypes, exact)
+            isolated = Isolated(trace_a, spare, dtypes, exact)
             verdicts = [isolated.verdict(pair.call, pair.path) for pair in pairs]
     first = suspects.index(True) if exact else _first_fault(pairs, verdicts)
     return None if first is None else _report(pairs, suspects, verdicts, first)

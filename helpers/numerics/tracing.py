@@ -35,6 +35,22 @@ class Run(NamedTuple):
     select: Select | None
     loss: Callable[[Any], Tensor] | None
 
+    def copied(self, only_from: "Run | None" = None) -> "Run":
+        """The run with copies of its arguments, or only of those that it shares with another.
+
+        A model changes some of the objects that it is given: it adds to a cache, for one.
+        """
+        shared = only_from and {*map(id, only_from.args), *map(id, only_from.kwargs.values())}
+
+        def twin(argument: Any) -> Any:
+            if not isinstance(argument, Tensor) and (shared is None or id(argument) in shared):
+                with suppress(Exception):  # not everything can be copied
+                    return copy.deepcopy(map_tensors(lambda _, values: values.detach(), argument))
+            return argument
+
+        kwargs = {name: twin(value) for name, value in self.kwargs.items()}
+        return self._replace(args=tuple(map(twin, self.args)), kwargs=kwargs)
+
 
 class Trace:
     """Copies, on the CPU, taken before any later step can change them in place.
@@ -65,8 +81,7 @@ class Trace:
                 self._backward(run.loss(result))
 
     def _forward(self) -> Any:
-        args = tuple(map(self._own_copy, self._run.args))
-        kwargs = {name: self._own_copy(value) for name, value in self._run.kwargs.items()}
+        args, kwargs = map_tensors(self._fresh, (self._run.args, self._run.kwargs))
         with ExitStack() as hooks:
             for name, module in self._run.model.named_modules():
                 enter, leave = partial(self._enter, name), partial(self._leave, name)
@@ -74,20 +89,11 @@ class Trace:
                 hooks.enter_context(module.register_forward_hook(leave))
             return self._run.model(*args, **kwargs)
 
-    def _own_copy(self, argument: Any) -> Any:
-        """A copy that the model may change: it will add to a cache, for one."""
-
-        def fresh(path: str, values: Tensor) -> Tensor:
-            values = values.detach()
-            if self._run.loss and values.is_floating_point():
-                self._leaves.append(values.requires_grad_())
-            return values.clone()
-
-        if (twin := map_tensors(fresh, argument)) is not argument:
-            return twin
-        with suppress(Exception):  # not everything can be copied
-            return copy.deepcopy(argument)
-        return argument
+    def _fresh(self, path: str, values: Tensor) -> Tensor:
+        values = values.detach()
+        if self._run.loss and values.is_floating_point():
+            self._leaves.append(values.requires_grad_())
+        return values.clone()
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
         call = Call(name, self._counts[name])

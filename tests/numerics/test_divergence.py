@@ -171,7 +171,7 @@ def test_a_wrong_weight_gradient_is_named(dtype):
     assert "in the gradient of weight" in str(found)
 
 
-def test_models_inputs_and_random_state_are_left_alone():
+def test_one_run_does_not_disturb_the_next():
     class Table(nn.Module):
         def __init__(self, value):
             super().__init__()
@@ -184,7 +184,11 @@ def test_models_inputs_and_random_state_are_left_alone():
     good, bad, x, seen = Table(1.0), Table(2.0), torch.zeros(3), []
     assert first_divergence(good, good, x, kwargs={"seen": seen}) is None
     assert first_divergence(good, bad, x, seen).output == ".table"
-    assert bad.table.tolist() == [2, 2, 2] and not x.any() and seen == []
+    assert bad.table.tolist() == [2, 2, 2] and not x.any()
+    assert seen == [0, 1]  # as after two ordinary calls
+    apart = [], []
+    first_divergence(good, bad, x, apart[0], inputs_b=(x, apart[1]))
+    assert apart == ([0], [0])
     dropout = nn.Dropout()
     assert first_divergence(dropout, dropout, torch.ones(99), exact=True) is None
 

@@ -36,7 +36,7 @@ class Casebook:
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)
         (self.root / name).write_text(text)
 
-    def case(self, name, prose="Prose.", gpu=True, **code):
+    def case(self, name, prose="Prose.", gpu=True, needs=(), **code):
         cells = [
             new_markdown_cell(f"# Case {name}\n\n{prose}", id="title"),
             new_code_cell(
@@ -47,7 +47,9 @@ class Casebook:
         for id, source in code.items():
             tags = ["exercise"] if id == "exercise" else []
             cells.append(new_code_cell(source, id=id, metadata={"tags": tags}))
-        notebook = new_notebook(cells=cells, metadata={"casebook": {"gpu": gpu}})
+        notebook = new_notebook(
+            cells=cells, metadata={"casebook": {"gpu": gpu, "needs": list(needs)}}
+        )
         self.write(f"notebooks/{name}.ipynb", nbformat.writes(notebook))
 
     def start(self, *arguments):

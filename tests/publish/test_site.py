@@ -32,7 +32,7 @@ def test_a_stale_page_says_so_and_shows_a_fresh_run(recorded):
 
 
 def test_a_parameter_stays_text(casebook):
-    code = 'claim("said", "S.", label, contains("a"))'
+    code = 'claim("said", "S.", label, contains("a"))\nprint(label)\nlabel'
     casebook.case("one", "It said {{said}}.", gpu=False, say=code)
     casebook("run", "-p", "label", HOSTILE)
     assert casebook("build").returncode == 0

@@ -1,14 +1,21 @@
 """The built book, in Chromium. `make test` builds it first."""
 
+import io
+import re
 import shutil
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urlencode, urlsplit
 
+import nbformat
+import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+
+from helpers import shrink
 
 pytestmark = pytest.mark.site
 ROOT = Path(__file__).parents[2]
@@ -22,6 +29,8 @@ PAGES = [
         for p in sorted(ROOT.glob("book/**/*.md"))
     ),
 ]
+INDEX = (ROOT / "book/primer/symptoms.md").read_text()
+MESSAGES = re.findall(r"```text\n([^\n]*)\n```.*?<\.\./(.*?)>", INDEX, re.DOTALL)
 PHONE = {"width": 375, "height": 740}
 
 
@@ -63,7 +72,8 @@ def visit(browser, base):
 
     page.route("**/*", keep_inside)
 
-    def visit(name):
+    def visit(name, color_scheme="light"):
+        page.emulate_media(color_scheme=color_scheme)
         page.goto(base + name, wait_until="networkidle")
         return page
 
@@ -109,6 +119,52 @@ def test_the_phone_menu_opens(visit):
     expect(page.locator(".bd-sidebar-primary a", has_text="Installation")).to_be_in_viewport()
 
 
-def test_search_finds_an_error_message(visit):
-    page = visit("search.html?q=seq_idx+must+have+shape")
-    expect(page.locator("#search-results a", has_text="Mamba-2").first).to_be_visible()
+@pytest.mark.parametrize(("message", "chapter"), MESSAGES, ids=lambda text: text[:20])
+def test_search_finds_an_error_message(visit, message, chapter):
+    page = visit(f"search.html?{urlencode({'q': message})}")
+    for target in ("primer/symptoms", chapter):
+        expect(page.locator(f"#search-results a[href*='{target}.html']").first).to_be_visible()
+
+
+@pytest.mark.parametrize("name", CHAPTERS)
+def test_a_chapters_notebook_downloads_and_its_solutions_unfold(visit, name):
+    page = visit(name)
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download the notebook").click()
+    source = ROOT / "notebooks" / f"{Path(name).stem}.ipynb"
+    assert nbformat.read(download.value.path(), 4).cells == nbformat.read(source, 4).cells
+    solution = page.locator(".tag_solution").last
+    expect(solution.locator(".casebook-card")).to_be_hidden()
+    solution.locator("summary").click()
+    expect(solution.locator(".casebook-card")).to_contain_text("The solution passes")
+
+
+@pytest.mark.parametrize("name", CHAPTERS)
+def test_outputs_are_legible_in_dark_mode(visit, name):
+    page = visit(name, color_scheme="dark")
+    assert page.locator("html").get_attribute("data-theme") == "dark"
+    for kind in (".casebook-card", ".casebook table", ".casebook img", ".widget-label"):
+        for element in page.locator(f"article {kind}:visible").all()[:2]:
+            assert contrast(element.screenshot()) >= 4.5, kind
+    for image in page.locator("article .casebook img:visible").all():
+        assert image.bounding_box()["width"] >= 0.75 * PHONE["width"]
+
+
+def contrast(png):
+    """The accessibility guidelines' ratio, of the commonest shade to the one furthest from it."""
+    rgb = np.asarray(Image.open(io.BytesIO(png)).convert("RGB"))[2:-2, 6:-2] / 255
+    shades, counts = np.unique(rgb**2.2 @ [0.2126, 0.7152, 0.0722] + 0.05, return_counts=True)
+    ground = shades[counts.argmax()]
+    return max(ground / shades.min(), shades.max() / ground)
+
+
+def test_the_landing_pages_cases_fit_one_screen(visit):
+    page = visit("index.html")
+    page.set_viewport_size({"width": 1366, "height": 768})
+    expect(page.locator(".cases tbody tr").nth(7)).to_be_in_viewport(ratio=1)
+
+
+def test_the_reference_shows_docstrings(visit):
+    expect(visit("manual/api.html").locator("article")).to_contain_text(
+        shrink.__doc__.split("\n")[0][:30]
+    )
