@@ -7,3 +7,11 @@ window.addEventListener("DOMContentLoaded", () => {
 
 // Search fetches each page to quote from it, which a browser forbids under file://.
 if (location.protocol === "file:") DOCUMENTATION_OPTIONS.SHOW_SEARCH_SUMMARY = false;
+
+// Nor does it download a file:// link, so there the link saves the copy that it carries.
+window.addEventListener("DOMContentLoaded", () => {
+  const link = document.querySelector("a[data-notebook]");
+  if (!link || location.protocol !== "file:") return;
+  link.download = decodeURIComponent(link.href.split("/").pop());
+  link.href = `data:application/x-ipynb+json;base64,${link.dataset.notebook}`;
+});

@@ -1,5 +1,8 @@
-"""A Sphinx extension that keeps unused scripts off the book's pages."""
+"""A Sphinx extension that adjusts the book's pages as they are written."""
 
+import base64
+import re
+from pathlib import Path
 from typing import Any
 
 
@@ -10,6 +13,16 @@ def drop_thebe(app: Any, page: str, template: str, context: dict[str, Any], tree
         files[:] = [file for file in files if "thebe" not in repr(vars(file)).lower()]
 
 
+def inline_notebook(app: Any, page: str, template: str, context: dict[str, Any], tree: Any) -> None:
+    """Under file:// a browser shows a linked notebook as text, so give the link a copy to save."""
+    source = Path(app.srcdir, "downloads", f"{Path(page).name}.ipynb")
+    if page.startswith("chapters/") and source.exists():
+        data = base64.b64encode(source.read_bytes()).decode()
+        link = rf'(?=href="[^"]*/_downloads/\w+/{re.escape(source.name)}")'
+        context["body"] = re.sub(link, f'data-notebook="{data}" ', context["body"], count=1)
+
+
 def setup(app: Any) -> dict[str, bool]:
     app.connect("html-page-context", drop_thebe, priority=900)
+    app.connect("html-page-context", inline_notebook)
     return {"parallel_read_safe": True, "parallel_write_safe": True}
