@@ -25,11 +25,11 @@ sphinx:
       navbar_persistent: []  # with the default, the phone menu's button does nothing
       use_fullscreen_button: false
       show_toc_level: 1
-    autodoc_class_signature: separated
-    autodoc_default_options: {exclude-members: "__init__, __new__"}
+    autodoc_default_options: {undoc-members: true}
     autodoc_inherit_docstrings: false
     autodoc_member_order: bysource
     autodoc_mock_imports: [mamba_ssm]
+    autodoc_preserve_defaults: true
     autodoc_typehints: none
     default_role: literal  # docstrings put code in single backticks
     napoleon_use_ivar: true

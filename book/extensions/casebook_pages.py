@@ -22,7 +22,13 @@ def inline_notebook(app: Any, page: str, template: str, context: dict[str, Any],
         context["body"] = re.sub(link, f'data-notebook="{data}" ', context["body"], count=1)
 
 
+def skip_fields(app: Any, what: str, name: str, member: Any, skip: bool, options: Any) -> bool:
+    """A class's docstring describes its fields, so the reference does not list them again."""
+    return skip or (what == "class" and not (callable(member) or isinstance(member, property)))
+
+
 def setup(app: Any) -> dict[str, bool]:
     app.connect("html-page-context", drop_thebe, priority=900)
     app.connect("html-page-context", inline_notebook)
+    app.connect("autodoc-skip-member", skip_fields)
     return {"parallel_read_safe": True, "parallel_write_safe": True}

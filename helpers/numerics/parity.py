@@ -32,7 +32,8 @@ class Outcome(Report):
         phase: Its place in the schedule, from 0.
         sizes: Its batch size and lengths.
         verdict: "same", "rounding", "wrong", or "error" if the graphed decoder raised.
-        step, row: Where the outputs first differ. Step 0 is the prompt's.
+        step: The step at which the outputs first differ. Step 0 is the prompt's.
+        row: The first row of the batch that differs at that step.
         difference: All of the graphed outputs against all of the eager ones.
         detail: The exception, the mismatch of shapes, or where rounding stops explaining it.
         error: The exception itself.

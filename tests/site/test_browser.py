@@ -116,7 +116,7 @@ def test_each_slider_changes_its_figure_without_a_kernel(visit, name):
 def test_the_phone_menu_opens(visit):
     page = visit("index.html")
     page.locator("button.primary-toggle:visible").click()
-    expect(page.locator(".bd-sidebar-primary a", has_text="Installation")).to_be_in_viewport()
+    expect(page.locator(".bd-sidebar-primary a", has_text="Glossary")).to_be_in_viewport()
 
 
 @pytest.mark.parametrize(("message", "chapter"), MESSAGES, ids=lambda text: text[:20])
