@@ -30,6 +30,9 @@ def import_mamba(device: str) -> None:
     setattr(torch.cuda, "device", _NoDevice)  # noqa: B010  (mypy refuses to assign to a type)
     import triton
 
+    if "mamba_ssm" not in sys.modules:  # transformers tries to import it, and leaves parts behind
+        for name in [name for name in sys.modules if name.startswith("mamba_ssm.")]:
+            del sys.modules[name]
     # Autotuning times kernels on a GPU, so keep one configuration of each.
     autotune = triton.autotune
     triton.autotune = lambda configs, *args, **kwargs: autotune(configs[-1:], *args, **kwargs)

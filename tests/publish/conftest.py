@@ -1,8 +1,10 @@
 """A small casebook of its own for each test, driven through the real command."""
 
 import shutil
+import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import nbformat
@@ -55,7 +57,11 @@ class Casebook:
     def start(self, *arguments):
         command = [sys.executable, "-m", "helpers", *map(str, arguments)]
         pipe = subprocess.PIPE
-        return subprocess.Popen(command, cwd=self.root, stdout=pipe, stderr=pipe, text=True)
+        # Tests that were started in the background would pass on an ignored SIGINT.
+        listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        return subprocess.Popen(
+            command, cwd=self.root, stdout=pipe, stderr=pipe, text=True, preexec_fn=listen
+        )
 
     def __call__(self, *arguments):
         process = self.start(*arguments)
