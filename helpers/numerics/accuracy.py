@@ -75,24 +75,18 @@ def _beyond(
     dtype: torch.dtype,
 ) -> Finding | None:
     """A finding at the first token whose error is beyond rounding. `function` made `expected`."""
-    by_input = subject.floats and dtype.is_floating_point
-    limit = allowance(dtype, ID_STEPS[name])
-    if by_input:
-        limit = allowance(dtype, 1) + WHOLE_GROWTH * _sensitivity(
-            subject, function, expected, dtype
-        )
+    limit = _limit(subject, function, expected, dtype, ID_STEPS[name])
     for index, (a, e) in enumerate(zip(actual, expected, strict=True)):
         if a.shape != e.shape:
             return first_change(name, experiment, actual, expected, [index])
         if (error := relative_error(a, e)) <= limit:
             continue
         rows = row_errors(a, e)
-        if dtype.is_floating_point and not by_input:
+        if dtype.is_floating_point and not subject.floats:
             whole, by_token = _jitter_effect(function, subject.requests[index], e, dtype)
             unexplained = rows.where(rows > TOKEN_GROWTH * by_token, 0.0)
-            if compare(a, e).rel_l2 <= max(limit, WHOLE_GROWTH * whole) and (
-                unexplained.max() <= ONE_ROW * limit
-            ):
+            whole_is_explained = compare(a, e).rel_l2 <= max(limit, WHOLE_GROWTH * whole)
+            if whole_is_explained and unexplained.max() <= ONE_ROW * limit:
                 continue
             rows = unexplained if unexplained.any() else rows
         said = f"{experiment}: relative error {error:.2g}, where {dtype} explains {limit:.2g}"
@@ -102,15 +96,22 @@ def _beyond(
     return None
 
 
-def _sensitivity(
-    subject: Subject, function: Callable[[Request], Request], outputs: Batch, dtype: torch.dtype
+def _limit(
+    subject: Subject,
+    function: Callable[[Request], Request],
+    outputs: Batch,
+    dtype: torch.dtype,
+    id_steps: int,
 ) -> float:
-    """The typical effect of moving a float request by one step."""
+    """The allowance: one step, plus a few times the effect of moving the input by one step."""
+    if not (subject.floats and dtype.is_floating_point):
+        return allowance(dtype, id_steps)
     moves = [
         relative_error(function(nudged(request, dtype, seed)), output)
         for seed, (request, output) in enumerate(zip(subject.requests, outputs, strict=True))
     ]
-    return median([move for move in moves if math.isfinite(move)] or [0.0])
+    sensitivity = median([move for move in moves if math.isfinite(move)] or [0.0])
+    return allowance(dtype, 1) + WHOLE_GROWTH * sensitivity
 
 
 def _jitter_effect(

@@ -42,9 +42,9 @@ class Divergence(Report):
     output: str
     difference: Comparison | None
     agreed: tuple[str, ...]
-    backward: bool = False
-    maker: str | None = None
-    layers: tuple[Layer, ...] = ()
+    backward: bool
+    maker: str | None
+    layers: tuple[Layer, ...]
 
     @property
     def makers(self) -> tuple[str, ...]:

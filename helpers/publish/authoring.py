@@ -29,8 +29,13 @@ def check_name(project: Project, name: str) -> None:
 
 
 def new_case(project: Project, name: str, gpu: bool) -> Path:
-    """Write a notebook that runs as it is, and add it to the contents."""
+    """Write a notebook that runs as it is, and add it to the contents.
+
+    The installed book is never changed: it is first copied into the working directory.
+    """
     check_name(project, name)
+    if project.shipped:
+        project = own_copy(project, Path.cwd())
     toc, path = project.root / "book" / "_toc.yml", project.root / "notebooks" / f"{name}.ipynb"
     contents = with_cases(toc, [name])
     notebook = read_notebook(TEMPLATE)

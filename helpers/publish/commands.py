@@ -51,14 +51,13 @@ def report(options: Namespace) -> int:
 
 
 def new(options: Namespace) -> int:
-    from helpers.publish import authoring
+    from helpers.publish.authoring import new_case
 
     project, name = Project.find(), options.name
-    authoring.check_name(project, name)
+    path = new_case(project, name, options.gpu)
     if project.shipped:
-        project = authoring.own_copy(project, Path.cwd())
-        print(f"copied the installed book into {project.root}")
-    print(f"wrote {authoring.new_case(project, name, options.gpu)}, and added it to the contents")
+        print(f"copied the installed book into {Path.cwd()}")
+    print(f"wrote {path}, and added it to the contents")
     print(f"next: casebook run {name} && casebook build")
     return 0
 

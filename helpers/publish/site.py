@@ -69,9 +69,9 @@ def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: P
             f"This chapter's GPU record is {trouble}. The outputs below are from a fresh run on "
             "the machine that built the site, and the text may describe results that it lacks."
         )
-        notebook = page(project.notebook(case), shown, fresh, warning)
-        write_notebook(notebook, stage / "chapters" / f"{case}.ipynb")
-        write_notebook(project.notebook(case), stage / "downloads" / f"{case}.ipynb")
+        source = project.notebook(case)
+        write_notebook(page(source, shown, fresh, warning), stage / "chapters" / f"{case}.ipynb")
+        write_notebook(source, stage / "downloads" / f"{case}.ipynb")
     in_order = sorted(chapters, key=lambda one: contents.find(f"chapters/{one.case}".encode()))
     (stage / "status.md").write_text(status_page(in_order), encoding="utf-8")
 

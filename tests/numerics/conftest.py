@@ -5,9 +5,8 @@ from functools import cache
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoTokenizer
 
-from helpers.chapter.hub import pretrained
+from helpers.chapter.hub import pretrained, tokenizer_of
 
 MODELS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 TEXTS = [
@@ -22,8 +21,8 @@ class Serving:
 
     def __init__(self, name, dtype):
         self.model = pretrained(MODELS[name], dtype=dtype)
-        tokenizer = AutoTokenizer.from_pretrained(MODELS[name])
-        self.requests = [torch.tensor(tokenizer(text).input_ids) for text in TEXTS]
+        self.tokenizer = tokenizer_of(MODELS[name])
+        self.requests = [torch.tensor(self.tokenizer(text).input_ids) for text in TEXTS]
 
     def alone(self, ids):
         return self.model(ids[None]).logits[0]

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from transformers import AutoTokenizer, DynamicCache
+from transformers import DynamicCache
 
 from helpers import diagnose, first_divergence
 
@@ -22,8 +22,7 @@ def block(model, index):
 
 def repetitive(serving):
     """Text at some of whose tokens GPT-2 magnifies rounding about 50 times."""
-    tokenizer = AutoTokenizer.from_pretrained(serving.model.name_or_path)
-    return torch.tensor(tokenizer("the cat sat. " * 12).input_ids)
+    return torch.tensor(serving.tokenizer("the cat sat. " * 12).input_ids)
 
 
 @both_dtypes
