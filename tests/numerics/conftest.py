@@ -4,7 +4,9 @@ from functools import cache
 
 import pytest
 import torch
+from torch import nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers.pytorch_utils import Conv1D
 
 from helpers.chapter.hub import pretrained, tokenizer_of
 
@@ -16,11 +18,37 @@ TEXTS = [
 ]
 
 
+class WideLinear(nn.Linear):
+    """A bfloat16 layer as any kernel computes it: summed in float32, and rounded once.
+
+    Without AVX-512, PyTorch's own bfloat16 product is 8 times slower than this, and 100 times
+    slower on GPT-2's weights, which are stored transposed.
+    """
+
+    def forward(self, x):
+        return super().forward(x.float()).to(x.dtype)
+
+
+def with_fast_products(model, native):
+    """The same weights in layers that are fast on any CPU. `native` keeps bfloat16's kernel."""
+    for name, old in list(model.named_modules()):
+        if isinstance(old, nn.Linear | Conv1D):
+            weight = old.weight.T if isinstance(old, Conv1D) else old.weight
+            kind, dtype = (nn.Linear, weight.dtype) if native else (WideLinear, torch.float32)
+            new = kind(*weight.T.shape, bias=old.bias is not None, device="meta")
+            state = old.state_dict() | {"weight": weight.contiguous()}
+            new.load_state_dict({key: t.to(dtype) for key, t in state.items()}, assign=True)
+            model.set_submodule(name, new)
+    return model
+
+
 class Serving:
     """Each method is a `run` for `diagnose`. The defaults are right; other values plant faults."""
 
-    def __init__(self, name, dtype):
+    def __init__(self, name, dtype, native=False):
         self.model = pretrained(MODELS[name], dtype=dtype)
+        if dtype == torch.bfloat16:
+            with_fast_products(self.model, native)
         self.tokenizer = tokenizer_of(MODELS[name])
         self.requests = [torch.tensor(self.tokenizer(text).input_ids) for text in TEXTS]
 

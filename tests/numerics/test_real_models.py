@@ -34,6 +34,12 @@ def test_right_use_raises_no_alarm(serving, name, dtype, way):
     assert report.skipped == {"nan-spread"}
 
 
+def test_pytorchs_own_bfloat16_products_raise_no_alarm(serving, name):
+    served, trusted = serving(name, torch.bfloat16, native=True), serving(name, torch.float32)
+    requests = [served.requests[0][:6], served.requests[2]]
+    diagnose(served.left, requests, oracle=trusted.alone).assert_ok(require=["inaccurate"])
+
+
 def test_tokens_that_magnify_rounding_raise_no_alarm(serving, name):
     served, trusted = serving(name, torch.bfloat16), serving(name, torch.float32)
     requests = [repetitive(served), served.requests[0].repeat(4)]
