@@ -1,4 +1,6 @@
 import os
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 os.environ["TRITON_INTERPRET"] = "1"  # the tests run on the CPU, even where there is a GPU
+sys.modules["causal_conv1d"] = None  # so transformers must not find this CUDA-only package
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +27,29 @@ def shown(monkeypatch):
 
     monkeypatch.setattr("helpers.chapter.text.display", display)
     return outputs
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """card(name, capability) makes torch describe such a GPU. Nothing can run on it."""
+    monkeypatch.setattr("helpers.machine.chosen", {})
+
+    def describe(name, capability, gib=24, others_gib=0, cap=1.0, held_gib=0):
+        total, held = gib * 2**30, held_gib * 2**30
+        answers = {
+            "is_available": True,
+            "get_device_name": name,
+            "get_device_capability": capability,
+            "get_device_properties": SimpleNamespace(total_memory=total),
+            "get_per_process_memory_fraction": cap,
+            "mem_get_info": (total - others_gib * 2**30 - held, total),
+            "memory_allocated": held,
+            "memory_reserved": held,
+        }
+        for function, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, function, lambda *_, answer=answer: answer)
+
+    return describe
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from helpers import cards
 from helpers.kernels import diagonals
 from helpers.kernels.rope import rope
 
@@ -70,7 +71,7 @@ class Eagle3Attention(nn.Module):
 
         projections = self.q_proj, self.k_proj, self.v_proj
         q, k, v = (p(hidden_states).unflatten(-1, (-1, self.head_dim)) for p in projections)
-        _check_dtype(q)
+        _check_device(q)
         q, k = (rope(x, positions, self.frequencies, padded) for x in (q, k))
         v = v if padded == length else F.pad(v, (0, 0, 0, 0, 0, padded - length))
         cache[0], cache[1] = [*cache[0], k], [*cache[1], v]
@@ -101,21 +102,48 @@ class _Attend(torch.autograd.Function):
 
 def causal(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Any]:
     """Causal attention, its log-sum-exp, and what else its backward asks for."""
-    qkv = [t.transpose(1, 2) for t in (q, k, v)]
-    if q.is_cuda:
+    qkv, kernel = [t.transpose(1, 2) for t in (q, k, v)], causal_kernel(q, k, v)
+    if kernel == "cuDNN":
         out, lse, *rest = aten._scaled_dot_product_cudnn_attention(*qkv, None, True, 0.0, True)
+    elif kernel == "flash":
+        out, lse, *rest = aten._scaled_dot_product_flash_attention(*qkv, 0.0, True)
     else:
         out, lse, *rest = aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, True)
-    return out.transpose(1, 2).contiguous(), lse.contiguous(), rest[4:6]
+    return out.transpose(1, 2).contiguous(), lse.contiguous(), (kernel, rest[4:6])
+
+
+def causal_kernel(q: Tensor, k: Tensor, v: Tensor) -> str:
+    """Which of PyTorch's fused kernels takes these tensors on this card: cuDNN's, if it can.
+
+    Their limits on head size differ by card, and calling a kernel by name skips PyTorch's check.
+    """
+    if not q.is_cuda:
+        return "CPU"
+    with torch.enable_grad():  # some limits hold only where a backward pass will follow
+        query, key, value = (t.transpose(1, 2) for t in (q, k, v))
+        call = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, True, True)
+        if torch.backends.cuda.can_use_cudnn_attention(call):
+            return "cuDNN"
+        if torch.backends.cuda.can_use_flash_attention(call):
+            return "flash"
+    raise ValueError(
+        f"neither cuDNN's attention nor PyTorch's flash kernel takes heads of {q.shape[-1]} in "
+        f"{q.dtype} on {torch.cuda.get_device_name(q.device)}"
+    )
 
 
 def _causal_backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, seeds: Any
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, extra: Any
 ) -> list[Tensor]:
     tensors, length = [t.transpose(1, 2) for t in (d_out, q, k, v, out)], q.shape[1]
-    if q.is_cuda:
+    kernel, seeds = extra
+    if kernel == "cuDNN":
         grads = aten._scaled_dot_product_cudnn_attention_backward(
             *tensors, lse, *seeds, None, None, None, length, length, 0.0, True
+        )
+    elif kernel == "flash":
+        grads = aten._scaled_dot_product_flash_attention_backward(
+            *tensors, lse, None, None, length, length, 0.0, True, *seeds
         )
     else:
         grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, lse, 0.0, True)
@@ -133,7 +161,9 @@ def _live_rows(mask: Tensor | None, x: Tensor, step: int) -> Int[Tensor, " batch
     return mask.sum(dim=1).to(x.device) - step
 
 
-def _check_dtype(q: Tensor) -> None:
+def _check_device(q: Tensor) -> None:
+    if q.is_cuda and (newer := cards.too_old(q.device)):
+        raise RuntimeError(f"this back end needs {newer}")
     if q.dtype not in ((torch.bfloat16, torch.float16) if q.is_cuda else (torch.float32,)):
         raise ValueError(f"it takes 16-bit floats on a GPU and float32 on a CPU, not {q.dtype}")
     if not q.is_cuda and isinstance(triton.language.sum, triton.JITFunction):

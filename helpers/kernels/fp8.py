@@ -23,8 +23,9 @@ def quantise(
 
 
 def has_block_fp8(device: torch.device) -> bool:
-    """torch offers block-wise FP8 products on Hopper only."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    """torch offers block-wise FP8 products on Hopper only, through cuBLASLt 12.9 or later."""
+    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return hopper and tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
 
 
 def block_matmul(

@@ -9,7 +9,7 @@ that decoding keeps up. Three things make it do so:
 - Decoding is a few integer instructions on two words at once, with no table.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,6 +17,7 @@ import triton.language as tl
 from jaxtyping import BFloat16
 from torch import Tensor
 
+from helpers import cards
 from helpers.checkpoints.fp4 import NVFP4
 
 DEPTH = 256  # columns in one step of the loop
@@ -31,7 +32,10 @@ class Tile(NamedTuple):
     resident: int
 
 
-TILES = (Tile(8, 64, 2, 6), Tile(16, 128, 4, 3), Tile(32, 128, 4, 2), Tile(64, 128, 8, 1))
+TILES = (Tile(8, 64, 2, 6), Tile(16, 128, 4, 3), Tile(32, 128, 4, 2))
+# This one is for data-centre cards. RTX 30, 40 and 50 cards give a program only 99 KiB of shared
+# memory, and it needs 100 or more.
+WIDE_TILE, WIDE_TILE_BYTES = Tile(64, 128, 8, 1), 160 * 1024
 
 
 def nvfp4_matmul(
@@ -48,10 +52,10 @@ def nvfp4_matmul(
     tokens = len(flat)
     if tokens == 0:
         return x.new_empty(*x.shape[:-1], rows)
-    tile = next((tile for tile in TILES if tokens <= tile.tokens), TILES[-1])
+    cores, tiles = _resources(x.device) if x.is_cuda else (2, (*TILES, WIDE_TILE))
+    tile = next((tile for tile in tiles if tokens <= tile.tokens), tiles[-1])
     across, down = triton.cdiv(rows, tile.rows), triton.cdiv(tokens, tile.tokens)
     # Cut each sum into as many pieces as fill the card exactly once.
-    cores = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
     pieces = max(1, min(cores * tile.resident // (across * down), triton.cdiv(columns, DEPTH), 16))
 
     flat = flat if x.is_cuda else flat.float()  # the interpreter is wrong in bfloat16
@@ -68,6 +72,15 @@ def nvfp4_matmul(
         size = out.numel()
         _add_up[(triton.cdiv(size, 512),)](partial, weight.global_scale, out, size, pieces, 512)
     return out.to(x.dtype)
+
+
+def _resources(device: torch.device) -> tuple[int, tuple[Tile, ...]]:
+    """A card's multiprocessors, and the tiles that fit in its shared memory."""
+    if newer := cards.too_old(device):
+        raise RuntimeError(f"nvfp4_matmul needs {newer}")
+    card: Any = torch.cuda.get_device_properties(device)
+    roomy = card.shared_memory_per_block_optin >= WIDE_TILE_BYTES
+    return card.multi_processor_count, (*TILES, WIDE_TILE) if roomy else TILES
 
 
 def _check(x: Tensor, weight: NVFP4) -> None:

@@ -1,0 +1,87 @@
+"""On a GPU, run the paths that other cards and other builds take: python tests/gpu/other_cards.py
+
+pytest does not collect this, because its tests run Triton's interpreter.
+"""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import LlamaConfig
+
+from helpers import compare, machine
+from helpers.chapter import mamba
+from helpers.checkpoints import fp4
+from helpers.kernels import eagle3, w4a16
+from helpers.references import eagle3 as reference
+
+
+def eagle3_on(backend, dim):
+    sizes = dict(num_attention_heads=4, num_key_value_heads=2, head_dim=dim)
+    layer = eagle3.Eagle3Attention(LlamaConfig(hidden_size=64, **sizes)).cuda().bfloat16()
+    inputs = [x.requires_grad_() for x in torch.randn(3, 2, 131, 128).cuda().bfloat16()]
+    real, cache = torch.tensor([131, 60]).cuda(), [[], []]
+    with sdpa_kernel(backend):
+        ours = [layer(x, cache, torch.arange(131).cuda() < real[:, None]) for x in inputs]
+    wide = {name: weight.double() for name, weight in layer.named_parameters()}
+    right = reference.unroll(wide, [x.double() for x in inputs], real, layer.frequencies)
+    pulls, leaves = [torch.randn_like(y) for y in ours], [*inputs, *layer.parameters()]
+    both = [
+        [*ys, *torch.autograd.grad(ys, leaves, [pull.to(ys[0]) for pull in pulls])]
+        for ys in (ours, right)
+    ]
+    return max(compare(*pair).rel_l2 for pair in zip(*both, strict=True))
+
+
+def w4a16_without_the_wide_tile():
+    weight, x = fp4.encode(torch.randn(1000, 4096).cuda()), torch.randn(70, 4096).cuda().bfloat16()
+    with mock.patch.object(w4a16, "WIDE_TILE_BYTES", 2**30):
+        y = w4a16.nvfp4_matmul(x, weight)
+    return compare(y, x.double() @ weight.decode().double().T).rel_l2
+
+
+def stand_ins_against_causal_conv1d():
+    from causal_conv1d import causal_conv1d_fn
+    from causal_conv1d.causal_conv1d_varlen import causal_conv1d_varlen_states
+
+    x, weight, bias = (torch.randn(shape).cuda() for shape in [(12, 64), (64, 4), (64,)])
+    seq_idx = torch.tensor([[0] * 2 + [1] * 7 + [-1] * 3]).int().cuda()
+    bounds = torch.tensor([0, 2, 9, 9]).int().cuda()
+    assert compare(mamba.conv_states(x, bounds, 4), causal_conv1d_varlen_states(x, bounds, 4)).equal
+    call = dict(x=x.T[None], weight=weight, bias=bias, seq_idx=seq_idx, activation="silu")
+    return compare(mamba.conv(**call), causal_conv1d_fn(**call)).rel_l2
+
+
+def what_a_quick_build_refuses():
+    from causal_conv1d import causal_conv1d_fn
+    from flash_attn import flash_attn_func
+
+    q = torch.randn(1, 8, 2, 96).cuda().half()
+    with pytest.raises(RuntimeError, match="quick build leaves out flash-attn's kernel"):
+        flash_attn_func(q, q, q)
+    with pytest.raises(RuntimeError, match="does not support dropout"):
+        flash_attn_func(*[q[..., :64]] * 3, dropout_p=0.1)
+    x = torch.randn(1, 8, 16).cuda().requires_grad_()
+    with pytest.raises(RuntimeError, match="quick build leaves out causal-conv1d's backward"):
+        causal_conv1d_fn(x, torch.randn(8, 4).cuda()).sum().backward()
+
+
+def check(name, error, limit):
+    print(f"{name}: relative error {error:.2g}")
+    assert error <= limit, name
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    cudnn, flash = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
+    check("W4A16 without the wide tile", w4a16_without_the_wide_tile(), 2**-8)
+    if machine.has("causal-conv1d"):
+        check("the stand-in convolution", stand_ins_against_causal_conv1d(), 1e-5)
+    if (machine.version("flash-attn") or "").endswith("+quick"):
+        what_a_quick_build_refuses()
+    for backends, dim in [([cudnn], 128), ([flash], 128), ([flash], 192), ([cudnn, flash], 192)]:
+        names = " or ".join(backend.name for backend in backends)
+        check(f"EAGLE-3 on {names}, heads of {dim}", eagle3_on(backends, dim), 0.02)
+    with pytest.raises(ValueError, match="takes heads of 512"):
+        eagle3_on([cudnn, flash], 512)
