@@ -40,6 +40,18 @@ def test_a_chapter_has_a_prediction_and_three_exercises(path):
     assert len(checks) == len(solutions) >= 3
 
 
+@pytest.mark.parametrize("case", PROJECT.cases())
+def test_a_chapter_says_what_memory_and_time_it_needs(case):
+    text = "\n\n".join(cell.source for cell in PROJECT.notebook(case).cells)
+    (said,) = [" ".join(p.split()) for p in text.split("\n\n") if p.startswith("**To run it.**")]
+    assert re.search(r"\d s\b|minute", said)
+    for gib in re.findall(r"(?:gpu_gib=|gpu_memory\()(\d+)\b(?! \*|\.)", text):
+        assert f" {gib} GiB" in said
+    ram = int(re.search(r"(\d+) GiB of RAM", said)[1])
+    if record := Run.find(PROJECT.records, case):
+        assert record.facts.environment.peak_host_bytes <= ram * 2**30
+
+
 @pytest.mark.parametrize("path", sorted(PROJECT.records.glob("*.ipynb")), ids=lambda p: p.stem)
 def test_a_record_opens_whole_and_has_no_machine_paths(path):
     record = Run.read(path)

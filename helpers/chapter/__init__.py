@@ -1,5 +1,6 @@
 """What a notebook shows: claims, tables, figures, widgets and exercises."""
 
+from helpers.chapter import needs
 from helpers.chapter.claims import Need, claim, error_of
 from helpers.chapter.conditions import Condition, at_least, at_most, between, contains, equals
 from helpers.chapter.editing import edited_copy
@@ -25,6 +26,7 @@ __all__ = [
     "excerpt",
     "figure",
     "listing",
+    "needs",
     "pipeline",
     "show",
     "slider",

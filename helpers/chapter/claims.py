@@ -30,7 +30,8 @@ class Need:
 
     def __and__(self, other: "Need") -> "Need":
         missing = [need.name for need in (self, other) if not need]
-        return Need(" and ".join(missing or [self.name, other.name]), not missing)
+        names = dict.fromkeys(missing or [self.name, other.name])
+        return Need(" and ".join(names), not missing)
 
 
 def claim(

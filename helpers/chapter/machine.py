@@ -10,27 +10,46 @@ import numpy as np
 import torch
 
 from helpers import machine
+from helpers.chapter import needs
+from helpers.chapter.interpreter import interpret_triton
 from helpers.chapter.text import card, emit, table
 
 
 def start(
-    device: str = "auto", seed: int = 0, *, gpu_needs: Sequence[str] = (), small_on_cpu: bool = True
+    device: str = "auto",
+    seed: int = 0,
+    *,
+    gpu_needs: Sequence[str] = (),
+    gpu_gib: float = 0,
+    triton: bool = False,
+    small_on_cpu: bool = True,
 ) -> str:
     """Seed everything, and return "cuda" or "cpu".
 
-    "auto" takes the GPU if there is one and the packages in `gpu_needs` are installed. On a CPU
-    this turns Triton's interpreter on, so call it before anything imports Triton. A notebook that
-    runs in full on a CPU passes `small_on_cpu=False`.
+    On a CPU this turns Triton's interpreter on, so call it before anything imports Triton.
+
+    Args:
+        device: "auto" takes the GPU if it has what the next three arguments ask for. "cuda"
+            raises an error if it does not.
+        gpu_needs: Packages without which nothing in the notebook can use the GPU.
+        gpu_gib: The least GPU memory in which the notebook runs.
+        triton: The notebook runs Triton kernels, which need a card from Ampere on.
+        small_on_cpu: False for a notebook that runs in full on a CPU.
     """
     if device not in ("auto", "cpu", "cuda"):
         raise ValueError(f"device must be auto, cpu or cuda, not {device!r}")
+    machine.chosen.clear()
     missing = [name for name in gpu_needs if not machine.has(name)]
     if not torch.cuda.is_available():
         missing = ["a CUDA GPU"]
+    elif device != "cpu":
+        wanted = [needs.triton_on_gpu()] if triton else []
+        wanted += [needs.gpu_memory(gpu_gib)] if gpu_gib else []
+        missing += [need.name for need in wanted if not need]
     if device == "cuda" and missing:
         raise RuntimeError(f"device=cuda needs {' and '.join(missing)}; see `casebook doctor`")
     if device == "cpu" or missing:
-        os.environ["TRITON_INTERPRET"] = "1"
+        interpret_triton()
         # The interpreter computes in NumPy, which warns of overflows that a GPU passes over.
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")
         reason = f" The full size needs {' and '.join(missing)}." if missing else ""
@@ -43,7 +62,7 @@ def start(
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
-    machine.chosen.update(device=device, seed=seed)
+    machine.chosen.update(device=device, seed=seed, lacks=" and ".join(missing))
     emit(card("this run", escape(text), "quiet"), text)
     return device
 

@@ -23,7 +23,9 @@ def seeded_weights(geometry: Geometry, device: str = "cpu") -> dict[str, Tensor]
     """BF16 weights of ordinary sizes, under mamba-ssm's names."""
 
     def draw(name: str, shape: tuple[int, ...]) -> Tensor:
-        values = torch.empty(shape, device=device)
+        # A GPU draws in float32 and rounds as it stores, which spares 4 GiB at the 8B model's size.
+        direct = len(shape) == 2 and device != "cpu"
+        values = torch.empty(shape, device=device, dtype=torch.bfloat16 if direct else None)
         if name.endswith("A_log"):
             return values.uniform_(1, 16).log()
         if name.endswith("dt_bias"):
