@@ -11,7 +11,7 @@ SETUP :=
 endif
 PIP := $(PY) -m pip install --disable-pip-version-check
 
-.PHONY: book test lab setup lint kernels upgrade
+.PHONY: book test lab setup lint quick-kernels kernels kernel-sources upgrade
 
 book: $(SETUP)
 	$(PY) -m helpers run
@@ -33,12 +33,13 @@ lab: $(SETUP)
 
 setup: $(SETUP)
 
-# mamba-ssm is installed without its CUDA extension. Its Triton kernels need none.
-.venv/.installed: pyproject.toml .ci/requirements.lock .ci/kernels.lock
+# mamba-ssm is installed without its CUDA extension, as its Triton kernels need none. That wheel is
+# kept out of pip's cache, where a later build would take it for the whole package.
+.venv/.installed: pyproject.toml .ci/requirements.lock .ci/cuda.lock .ci/kernels.lock
 	$(PYTHON) -m venv .venv
 	$(PIP) -q -r .ci/requirements.lock
-	MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE \
-		$(PIP) -q --no-deps --no-build-isolation -c .ci/kernels.lock mamba-ssm specforge
+	MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(PIP) -q --no-cache-dir \
+		--no-deps --no-build-isolation -c .ci/kernels.lock mamba-ssm specforge
 	$(PIP) -q --no-deps --no-build-isolation -e .
 	touch $@
 
@@ -47,16 +48,22 @@ upgrade: .venv/.installed
 	rm .venv/.installed
 	.venv/bin/python -m pip install -q --upgrade torch triton transformers safetensors numpy
 	MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE .venv/bin/python -m pip install -q --upgrade \
-		--no-deps --no-build-isolation mamba-ssm specforge
+		--no-cache-dir --no-deps --no-build-isolation mamba-ssm specforge
 
-# Compile the CUDA packages into the activated environment. flash-attn does not ship
-# fused_dense_lib as a package, so that is built from flash-attn's source release.
+# Compile the CUDA packages: what the chapters use, for this card, or else all of them.
+# With SOURCES=DIR, either works offline from a folder that `make kernel-sources` has filled.
+# CARD=8.6 builds for a card of that compute capability, which need not be present.
+KERNELS = $(PY) -m helpers kernels $(if $(SOURCES),--sources "$$SOURCES")
+export SOURCES CARD
+
+quick-kernels: $(SETUP)
+	$(KERNELS) $(if $(CARD),--arch "$$CARD")
+	$(PY) -m helpers doctor
+
 kernels:
 	@test -n "$(ACTIVE)" || { echo "activate the environment from environment.yml first"; exit 2; }
-	$(PIP) --no-deps --no-build-isolation -r .ci/kernels.lock
-	rm -rf _build/flash-attn
-	$(PY) -m pip download --no-deps --no-build-isolation --no-binary flash-attn \
-		-c .ci/kernels.lock -d _build/flash-attn flash-attn
-	tar xzf _build/flash-attn/*.tar.gz -C _build/flash-attn --strip-components=1
-	$(PIP) --no-deps --no-build-isolation _build/flash-attn/csrc/fused_dense_lib
+	$(KERNELS) --full
 	$(PY) -m helpers doctor
+
+kernel-sources: $(SETUP)
+	$(PY) -m helpers kernels --download "$${SOURCES:-_build/kernels/sources}"

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -29,6 +30,19 @@ def relative_error(text: str) -> float:
     if not 0 <= float(text) < float("inf"):
         raise argparse.ArgumentTypeError(f"must be a finite number, 0 or more, not {text}")
     return float(text)
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
+    return int(text)
+
+
+def capability(text: str) -> str:
+    """A compute capability, which may be written as 8.6, 86 or sm_86."""
+    if not (parts := re.fullmatch(r"(?:sm_?)?([1-9][0-9]?)\.?([0-9])", text)):
+        raise argparse.ArgumentTypeError(f"must be a compute capability such as 8.6, not {text}")
+    return f"{parts[1]}.{parts[2]}"
 
 
 def parser() -> Parser:
@@ -75,6 +89,19 @@ def parser() -> Parser:
     new.add_argument("--gpu", action="store_true", help="it will need a GPU, and so a record")
 
     command("doctor", "say what this machine can run, and how to install the rest")
+
+    kernels = command("kernels", "compile and install the CUDA packages that the chapters use")
+    kernels.add_argument("--full", action="store_true", help="every kernel; this can take hours")
+    origin = kernels.add_mutually_exclusive_group()
+    origin.add_argument("--download", type=Path, metavar="DIR", help="only fetch the sources")
+    origin.add_argument("--sources", type=Path, metavar="DIR", help="build offline, from those")
+    kernels.add_argument("--arch", type=capability, help="such as 8.6; default: this card's")
+    kernels.add_argument(
+        "--jobs",
+        type=count,
+        default=os.environ.get("MAX_JOBS") or None,
+        help="compilers at a time; default: MAX_JOBS, or what cores and memory allow",
+    )
 
     audit = command("audit", "say what a checkpoint holds, and what is wrong", "checkpoints")
     audit.add_argument("folder", type=Path, metavar="DIR")

@@ -1,11 +1,12 @@
 """The commands that work on the book. Each prints its result and returns an exit status."""
 
 import json
-import re
 import sys
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
+from helpers import machine
 from helpers.errors import InputError
 from helpers.publish import parameters, records
 from helpers.publish.doctor import examine
@@ -105,9 +106,38 @@ def status(options: Namespace) -> int:
 
 
 def doctor(options: Namespace) -> int:
-    lines, all_run = examine(Project.find())
-    print("\n".join(lines).rstrip())
+    _, all_run = examine(Project.find(), tell=partial(print, flush=True))
     return 0 if all_run else 1
+
+
+def kernels(options: Namespace) -> int:
+    from helpers.publish.workstation import builds, quick, sources, toolchain
+
+    project = Project.find()
+    pins, work = project.pins("kernels.lock"), project.output / "kernels"
+    if options.download:
+        sources.download(pins, options.download)
+        print(f"the sources are in {options.download}")
+        return 0
+    if options.full and options.arch:
+        raise InputError("--arch is for the quick build; a full one chooses its own cards")
+    files = sources.find(pins, options.sources) if options.sources else None
+    toolchain.check_compilers()
+    arch = "" if options.full else options.arch or toolchain.this_card()
+    if not machine.has("torchvision"):
+        print(
+            "torchvision is not installed, and cuda-graph-decode cannot use flash-attn without it"
+        )
+    files = files or sources.download(pins, work / "sources")
+    if options.full:
+        settings = {"MAX_JOBS": str(options.jobs)} if options.jobs else {}
+        builds.install_full(pins, files, work / "full", settings)
+    else:
+        builds.install_quick(
+            pins, files, work / "quick", arch, options.jobs or quick.default_jobs()
+        )
+    print("the kernels are installed")
+    return 0
 
 
 def _executed(source: Path) -> list[Path]:
@@ -151,8 +181,9 @@ def _report(project: Project, result: Run, out: Path) -> None:
 
 
 def _pinned(project: Project) -> dict[str, str]:
+    """The packages that are installed at a version which one of the locks pins."""
     locks = sorted((project.root / ".ci").glob("*.lock"))
     if not locks:
         raise InputError("--strict needs the pinned versions in .ci/, which this casebook lacks")
-    text = "\n".join(lock.read_text(encoding="utf-8-sig") for lock in locks)
-    return {name.lower().replace("_", "-"): v for name, v in re.findall(r"(?m)^(\S+)==(\S+)", text)}
+    pins = [pin for lock in locks for pin in project.pins(lock.name).items()]
+    return {name: v for name, v in pins if (machine.version(name) or "").partition("+")[0] == v}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import stat
 from collections.abc import Sequence
@@ -78,6 +79,12 @@ class Project:
         """The packages that a case cannot run without, and that are not installed."""
         needs = self.notebook(case).metadata.get("casebook", {}).get("needs", [])
         return [n for n in needs if not (machine.has(n) or find_spec(n.replace("-", "_")))]
+
+    def pins(self, lock: str) -> dict[str, str]:
+        """The versions in one of `.ci`'s lock files."""
+        text = (self.root / ".ci" / lock).read_text(encoding="utf-8-sig")
+        found = re.findall(r"(?m)^(\S+)==(\S+)", text)
+        return {name.lower().replace("_", "-"): version for name, version in found}
 
     def uses_gpu(self, case: str) -> bool:
         """False for a notebook whose metadata says that it needs no GPU, and so has no record."""

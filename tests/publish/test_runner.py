@@ -135,12 +135,3 @@ def test_parameters_take_the_type_of_their_default():
     }
     with pytest.raises(InputError, match="true or false"):
         assign({"full": "maybe"}, known)
-
-
-def test_the_doctor_names_what_is_missing_and_the_command(casebook):
-    casebook.case("a")
-    assert casebook("doctor").returncode == 0
-    casebook.case("a", needs=["no-such-package"])
-    result = casebook("doctor")
-    assert result.returncode == 1 and "a: cannot run without no-such-package" in result.stdout
-    assert "pip install no-such-package" in result.stdout

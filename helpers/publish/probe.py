@@ -1,0 +1,82 @@
+"""Try a notebook's set-up and its imports, and none of its experiments.
+
+`casebook doctor` runs this file in a new Python for each notebook. It reads the code cells from
+standard input as JSON, and prints what it found as its last line.
+"""
+
+import ast
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+# A test that is built from these alone can be evaluated without running an experiment.
+PLAIN = ast.Name, ast.Load, ast.Constant, ast.BoolOp, ast.boolop, ast.Compare, ast.cmpop
+PLAIN_OPERATORS = ast.UnaryOp, ast.Not, ast.BinOp, ast.BitAnd
+
+
+def probe(cells: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The cells up to the one that calls `start` run whole, as do those tagged `setup`."""
+    names: dict[str, Any] = {"__name__": "__main__", "get_ipython": InteractiveShell.instance}
+    found: dict[str, Any] = {"error": None, "doubts": []}
+    head = next((n for n, cell in enumerate(cells) if _starts(cell["code"])), -1)
+    for number, cell in enumerate(cells):
+        try:
+            tree = ast.parse(cell["code"])
+            whole = number <= head or {"setup", "parameters"} & set(cell["tags"])
+            for statement, certain in [(tree, True)] if whole else _imports(tree, names, True):
+                try:
+                    exec(ast.unparse(statement), names)
+                except Exception as error:
+                    if certain:
+                        raise
+                    found["doubts"].append(_describe(cell, error))
+        except Exception as error:
+            found["error"] = _describe(cell, error)
+            break
+    chosen = getattr(sys.modules.get("helpers.machine"), "chosen", {})
+    unmet = [v.name for v in names.values() if type(v).__name__ == "Need" and not v]
+    return found | {"device": chosen.get("device"), "lacks": chosen.get("lacks"), "unmet": unmet}
+
+
+def _starts(code: str) -> bool:
+    try:
+        calls = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call)]
+    except SyntaxError:
+        return False
+    return any(ast.unparse(call.func) in ("start", "chapter.start") for call in calls)
+
+
+def _imports(node: ast.AST, names: dict[str, Any], certain: bool) -> Iterator[tuple[ast.AST, bool]]:
+    """Each import that a run could reach, and whether it surely would."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        yield node, certain
+    elif isinstance(node, ast.If) and (taken := _decide(node.test, names)) is not None:
+        for statement in node.body if taken else node.orelse:
+            yield from _imports(statement, names, certain)
+    elif not isinstance(node, ast.Try):  # there the notebook deals with a failure itself
+        certain = certain and isinstance(node, ast.Module | ast.With)
+        for child in ast.iter_child_nodes(node):
+            yield from _imports(child, names, certain)
+
+
+def _decide(test: ast.expr, names: dict[str, Any]) -> bool | None:
+    if not all(isinstance(node, PLAIN + PLAIN_OPERATORS) for node in ast.walk(test)):
+        return None
+    try:
+        return bool(eval(ast.unparse(test), names))
+    except NameError:  # a cell that was not run would have set it
+        return None
+
+
+def _describe(cell: dict[str, Any], error: Exception) -> dict[str, Any]:
+    message = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    return {"cell": cell["id"], "message": message}
+
+
+if __name__ == "__main__":
+    sys.path.insert(0, "")  # as in a kernel
+    result = probe(json.load(sys.stdin))
+    print("\n" + json.dumps(result))

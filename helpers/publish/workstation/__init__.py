@@ -1,0 +1,1 @@
+"""Build and install the CUDA packages that the chapters can use."""
