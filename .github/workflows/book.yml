@@ -118,7 +118,8 @@ jobs:
           name: upstream-runs
           path: _build/runs
 
-  # Only by hand, so that no pull request ever runs code on the team's machine.
+  # This job starts only by hand, but that does not protect the runner: a fork's pull request can edit
+  # this file and run anything on it. Read "A GPU runner" in book/manual/hosting.md before adding one.
   record:
     if: github.event_name == 'workflow_dispatch' && inputs.record
     runs-on: [self-hosted, linux, gpu]
