@@ -121,6 +121,9 @@ def parser() -> Parser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up code runs
+    # nbformat's validator would import this optional package, which takes seconds to build a
+    # grammar that no notebook's schema uses. None makes it seem absent.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     try:
         options = parser().parse_args(arguments)
         commands = import_module(f"helpers.{options.home}.commands")

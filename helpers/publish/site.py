@@ -85,7 +85,8 @@ def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: P
 
 
 def _jupyter_book(stage: Path, package: Path) -> Path:
-    script = "from jupyter_book.cli.main import main; main()"
+    script = "import sys; sys.modules['rfc3987_syntax'] = None\n"  # as `casebook` itself does
+    script += "from jupyter_book.cli.main import main; main()"
     command = [sys.executable, "-c", script, "build", ".", "-W", "-n", "--keep-going", "-q"]
     env = importing(package)  # for the API reference
     result = subprocess.run(command, cwd=stage, env=env, capture_output=True, text=True)

@@ -21,7 +21,7 @@ from helpers.checkpoints.megatron.seeded import megatron_name, seeded_weights, w
 from helpers.checkpoints.reader import Checkpoint
 from helpers.errors import InputError
 from helpers.kernels.mamba_decode import Decoder, perplexity
-from helpers.publish.project import Project
+from helpers.publish.project import Project, write_notebook
 from helpers.publish.runner import run_case
 from helpers.references.mamba2_lm import Mamba2LMReference
 
@@ -252,9 +252,12 @@ def test_the_chapter_reports_the_perplexity_of_a_given_checkpoint(tmp_path, weig
     parameters = {"checkpoint": str(tmp_path), "text": str(tmp_path / "text"), "device": "cpu"}
     parameters |= {"sha256": digest(file), "tokenizer_sha256": digest(vocabulary)}
     parameters["geometry"] = json.dumps(asdict(TINY))
-    run = run_case(
-        Project(Path(__file__).parents[2], tmp_path), "mamba2-8b-checkpoint", tmp_path, parameters
-    )
+    # The cells between these do not depend on the parameters.
+    notebook = Project(Path(__file__).parents[2], tmp_path).notebook("mamba2-8b-checkpoint")
+    kept = ("parameters", "imports", "miniature", "full", "decode", "real")
+    notebook.cells = [cell for cell in notebook.cells if cell.id in kept]
+    write_notebook(notebook, tmp_path / "notebooks/chapter.ipynb")
+    run = run_case(Project(tmp_path, tmp_path), "chapter", tmp_path, parameters)
     assert run.passed, run.facts.problem
     ids = torch.tensor(
         tokenizer.Tokenizer(vocabulary, digest(vocabulary)).encode("the red dog sat")

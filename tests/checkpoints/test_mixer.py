@@ -87,7 +87,7 @@ def test_a_layer_that_cannot_be_used_is_an_error(tmp_path, mixer, weights, confi
         load_mixer(write(tmp_path, mixer.state_dict() | weights, CONFIG | config), 1)
 
 
-@pytest.mark.parametrize("exists", [True, False])
+@pytest.mark.parametrize("exists", [pytest.param(True, marks=pytest.mark.site), False])
 def test_the_chapter_uses_the_checkpoint_or_fails(tmp_path, mixer, exists):
     folder = tmp_path / "tiny"
     if exists:

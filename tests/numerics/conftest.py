@@ -1,6 +1,6 @@
 """Trained models, and the usual ways of serving a batch with them."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -12,8 +12,8 @@ from helpers.chapter.hub import pretrained, tokenizer_of
 
 MODELS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 TEXTS = [
-    "The ferry left the harbour at dawn, and nobody waved.",
-    "def area(r):\n    return 3.14 * r * r",
+    "The ferry left the harbour at dawn.",
+    "def area(r):\n   ",
     "Water boils.",
 ]
 
@@ -45,8 +45,9 @@ def with_fast_products(model, native):
 class Serving:
     """Each method is a `run` for `diagnose`. The defaults are right; other values plant faults."""
 
-    def __init__(self, name, dtype, native=False):
-        self.model = pretrained(MODELS[name], dtype=dtype)
+    def __init__(self, name, dtype, native=False, layers=None):
+        depth = {"num_hidden_layers": layers} if layers else {}
+        self.model = pretrained(MODELS[name], dtype=dtype, **depth)
         if dtype == torch.bfloat16:
             with_fast_products(self.model, native)
         self.tokenizer = tokenizer_of(MODELS[name])
@@ -94,3 +95,9 @@ class Serving:
 def serving():
     """serving(name, dtype), loaded once for a test file."""
     return cache(Serving)
+
+
+@pytest.fixture(scope="module")
+def shallow(serving):
+    """The same with only the first layers. A planted fault needs no depth, as a false alarm does."""
+    return partial(serving, layers=3)

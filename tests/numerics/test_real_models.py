@@ -27,15 +27,17 @@ def repetitive(serving):
 
 @both_dtypes
 @pytest.mark.parametrize("way", ["padded", "left", "packed", "cached"])
-def test_right_use_raises_no_alarm(serving, name, dtype, way):
-    served, trusted = serving(name, dtype), serving(name, torch.float32)
+def test_right_use_raises_no_alarm(serving, shallow, name, dtype, way):
+    # float32 has its full depth in the hardest way, which is also padded on the left.
+    load = serving if dtype == torch.bfloat16 or way == "cached" else shallow
+    served, trusted = load(name, dtype), load(name, torch.float32)
     report = diagnose(getattr(served, way), served.requests, oracle=trusted.alone)
     report.assert_ok()
     assert report.skipped == {"nan-spread"}
 
 
-def test_pytorchs_own_bfloat16_products_raise_no_alarm(serving, name):
-    served, trusted = serving(name, torch.bfloat16, native=True), serving(name, torch.float32)
+def test_pytorchs_own_bfloat16_products_raise_no_alarm(shallow, name):
+    served, trusted = shallow(name, torch.bfloat16, native=True), shallow(name, torch.float32)
     requests = [served.requests[0][:6], served.requests[2]]
     diagnose(served.left, requests, oracle=trusted.alone).assert_ok(require=["inaccurate"])
 
@@ -47,21 +49,21 @@ def test_tokens_that_magnify_rounding_raise_no_alarm(serving, name):
 
 
 @both_dtypes
-def test_padding_without_a_mask_is_a_layout_fault(serving, name, dtype):
-    served = serving(name, dtype)
+def test_padding_without_a_mask_is_a_layout_fault(shallow, name, dtype):
+    served = shallow(name, dtype)
     report = diagnose(partial(served.left, masked=False), served.requests)
     assert report.findings == {"layout"}
     assert len(served.requests[report.evidence["layout"].request]) < max(map(len, served.requests))
 
 
-def test_shifted_positions_harm_only_the_model_with_absolute_ones(serving, name):
-    served = serving(name, torch.bfloat16)
+def test_shifted_positions_harm_only_the_model_with_absolute_ones(shallow, name):
+    served = shallow(name, torch.bfloat16)
     report = diagnose(partial(served.left, positions=False), served.requests)
     assert report.findings - {"rounding"} == ({"layout"} if name == "gpt2" else set())
 
 
-def test_packing_with_a_cache_leaks(serving, name):
-    served = serving(name, torch.bfloat16)
+def test_packing_with_a_cache_leaks(shallow, name):
+    served = shallow(name, torch.bfloat16)
     report = diagnose(partial(served.packed, use_cache=True), served.requests)
     assert report.findings == {"leak"} and report.evidence["leak"].request == 1
 
@@ -69,6 +71,7 @@ def test_packing_with_a_cache_leaks(serving, name):
 @pytest.mark.parametrize(("kept", "finding"), [(1, "stale-state"), (10_000, "nondeterministic")])
 def test_a_cache_that_is_not_emptied_is_found(serving, name, kept, finding):
     served, cache = serving(name, torch.bfloat16), DynamicCache()
+    ids = served.tokenizer("The ferry left the harbour at dawn, and nobody waved.").input_ids
 
     def run(batch):
         logits = served.model(batch[0][None], past_key_values=cache).logits
@@ -76,22 +79,22 @@ def test_a_cache_that_is_not_emptied_is_found(serving, name, kept, finding):
             layer.keys, layer.values = layer.keys[:, :, -kept:], layer.values[:, :, -kept:]
         return logits
 
-    report = diagnose(run, served.requests[:1])
+    report = diagnose(run, [torch.tensor(ids)])
     assert report.findings == {finding} and "cache" in report.evidence[finding].advice
 
 
-def test_a_damaged_weight_is_inaccurate(serving, name):
-    served, trusted = copy.deepcopy(serving(name, torch.bfloat16)), serving(name, torch.float32)
+def test_a_damaged_weight_is_inaccurate(shallow, name):
+    served, trusted = copy.deepcopy(shallow(name, torch.bfloat16)), shallow(name, torch.float32)
     served.model.get_submodule(block(served.model, 0)[1]).weight.data *= 0.5
     report = diagnose(served.padded, served.requests, oracle=trusted.alone)
     assert report.findings - {"rounding"} == {"inaccurate"}
 
 
-def test_two_dtypes_agree_until_a_weight_is_changed(serving, name):
-    good, bad = serving(name, torch.float32), copy.deepcopy(serving(name, torch.bfloat16).model)
+def test_two_dtypes_agree_until_a_weight_is_changed(shallow, name):
+    good, bad = shallow(name, torch.float32), copy.deepcopy(shallow(name, torch.bfloat16).model)
     ids = repetitive(good)[None]
     assert first_divergence(good.model, bad, ids) is None
-    (layer, first), (_, second) = block(bad, 5), block(bad, 9)
+    (layer, first), (_, second) = block(bad, 1), block(bad, 2)
     for faulty in (first, second):
         bad.get_submodule(faulty).weight.data *= 1.2
     found = first_divergence(good.model, bad, kwargs={"input_ids": ids})
@@ -99,21 +102,23 @@ def test_two_dtypes_agree_until_a_weight_is_changed(serving, name):
     assert f"{layer}.mlp" in found.inheritors
 
 
-def test_gradients_agree_until_a_branch_is_detached(serving, name):
-    good, bad = serving(name, torch.float32), copy.deepcopy(serving(name, torch.float32).model)
+def test_gradients_agree_until_a_branch_is_detached(shallow, name):
+    good = copy.deepcopy(shallow(name, torch.float32))
+    good.model.get_input_embeddings().requires_grad_(False)  # most of the values to compare
+    bad = copy.deepcopy(good.model)
     bad.set_attn_implementation("eager")
     ids = good.requests[0][None]
     options = dict(kwargs={"labels": ids, "use_cache": False}, loss=lambda result: result.loss)
     assert first_divergence(good.model, bad, ids, **options) is None
-    mlp = bad.get_submodule(f"{block(bad, 7)[0]}.mlp")
+    mlp = bad.get_submodule(f"{block(bad, 1)[0]}.mlp")
     forward = mlp.forward
     mlp.forward = lambda x: forward(x.detach()) + 0 * x
     found = first_divergence(good.model, bad, ids, **options)
-    assert found.backward and found.makers == (f"{block(bad, 7)[0]}.mlp",)
+    assert found.backward and found.makers == (f"{block(bad, 1)[0]}.mlp",)
 
 
-def test_left_padding_is_compared_with_a_request_alone(serving, name):
-    served = serving(name, torch.float32)
+def test_left_padding_is_compared_with_a_request_alone(shallow, name):
+    served = shallow(name, torch.float32)
     ids = served.requests[0][None]
     padded = torch.cat([torch.zeros(1, 3, dtype=torch.long), ids], dim=1)
     mask = (torch.arange(padded.shape[1]) >= 3)[None].long()
