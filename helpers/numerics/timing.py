@@ -11,6 +11,7 @@ import torch
 from helpers.numerics.report import Report
 
 T = TypeVar("T")
+SHORT = 1e-3  # seconds; a shorter call is much slowed by the caches that another has emptied
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,7 +48,9 @@ def time_calls(
 ) -> dict[str, Timing]:
     """Time each call, after running it once unless it is `warm` already.
 
-    The calls take turns, and the turn order rotates, so a clock that drifts treats all alike.
+    The calls take turns, in orders that put each in every place and after every other, so a clock
+    that drifts treats all alike. A call of under a millisecond is made twice in its turn, and the
+    second is timed.
     If each call does its work `per` times over, the result is the time for one of those.
     """
     if repeats < 1:
@@ -57,10 +60,17 @@ def time_calls(
         calls[name]()
     samples: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(repeats):
-        first = turn % max(1, len(names))
-        for name in names[first:] + names[:first]:
-            samples[name].append(seconds(calls[name]) / per)
+        for name in (names[index] for index in _order(len(names), turn)):
+            taken = seconds(calls[name])
+            samples[name].append((seconds(calls[name]) if taken < SHORT else taken) / per)
     return {name: Timing(*np.percentile(samples[name], [50, 25, 75]).tolist()) for name in names}
+
+
+def _order(count: int, turn: int) -> list[int]:
+    """A row of a balanced Latin square: 0, 1, -1, 2, -2 and so on, moved along by the turn."""
+    steps = [(place + 1) // 2 * (1 if place % 2 else -1) for place in range(count)]
+    row = [(turn + step) % count for step in steps]
+    return row[::-1] if count % 2 and turn % 2 else row  # an odd count needs the mirrors too
 
 
 def graphed(call: Callable[[], T], times: int = 1) -> Callable[[], T]:
