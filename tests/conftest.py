@@ -12,6 +12,18 @@ os.environ["TRITON_INTERPRET"] = "1"  # the tests run on the CPU, even where the
 sys.modules["causal_conv1d"] = None  # so transformers must not find this CUDA-only package
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """Spread a plain `pytest` over the cores. Chosen files, and `-n 0`, run in one process."""
+    everything = config.args_source == config.ArgsSource.TESTPATHS and not config.option.keyword
+    plain = everything and config.option.markexpr == "not site" and not config.option.usepdb
+    in_worker = hasattr(config, "workerinput")
+    if plain and not in_worker and getattr(config.option, "numprocesses", 0) is None:
+        config.option.numprocesses = min(4, len(os.sched_getaffinity(0)))
+        config.option.dist = "worksteal"
+        os.environ["OMP_NUM_THREADS"] = "1"
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

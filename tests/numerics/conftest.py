@@ -99,5 +99,5 @@ def serving():
 
 @pytest.fixture(scope="module")
 def shallow(serving):
-    """The same with only the first layers. A planted fault needs no depth, as a false alarm does."""
+    """The same with only the first layers: a false alarm needs depth, but a planted fault none."""
     return partial(serving, layers=3)
