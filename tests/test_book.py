@@ -28,7 +28,9 @@ def test_a_notebook_is_stripped_and_in_the_contents(case):
 
 
 @pytest.mark.parametrize(
-    "path", [TEMPLATE, *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=lambda p: p.stem
+    "path",
+    [TEMPLATE, *(ROOT / f"notebooks/{case}.ipynb" for case in PROJECT.cases())],
+    ids=lambda p: p.stem,
 )
 def test_a_chapter_has_a_prediction_and_three_exercises(path):
     cells = read_notebook(path).cells

@@ -10,7 +10,7 @@ from helpers import machine
 from helpers.errors import InputError
 from helpers.publish import parameters, records
 from helpers.publish.doctor import examine
-from helpers.publish.project import Project
+from helpers.publish.project import Project, check_writable
 from helpers.publish.runs import Run
 
 
@@ -24,7 +24,7 @@ def run(options: Namespace) -> int:
     known = {case: parameters.defaults(case, project.notebook(case)) for case in cases}
     values = parameters.assign(dict(options.parameters), known)
     pinned = _pinned(project) if options.strict else None
-    out.mkdir(parents=True, exist_ok=True)
+    check_writable(out, *(f"{case}.ipynb" for case in cases))
     results, lacking = [], {case: project.lacks(case) for case in cases}
     for case in (case for case in cases if not lacking[case]):
         result = run_case(
@@ -182,7 +182,7 @@ def _report(project: Project, result: Run, out: Path) -> None:
 
 def _pinned(project: Project) -> dict[str, str]:
     """The packages that are installed at a version which one of the locks pins."""
-    locks = sorted((project.root / ".ci").glob("*.lock"))
+    locks = sorted(project.locks.glob("*.lock"))
     if not locks:
         raise InputError("--strict needs the pinned versions in .ci/, which this casebook lacks")
     pins = [pin for lock in locks for pin in project.pins(lock.name).items()]

@@ -2,9 +2,10 @@
 
 import copy
 import re
+from typing import Any
 
 from nbformat import NotebookNode
-from nbformat.v4 import new_markdown_cell
+from nbformat.v4 import new_markdown_cell, new_output
 
 from helpers.errors import InputError
 from helpers.publish.fingerprint import cell_digest
@@ -18,21 +19,17 @@ HEADLINE_PACKAGES = ("torch", "triton", "transformers", "mamba-ssm", "causal-con
 
 
 def page(source: NotebookNode, run: Run, fresh: Run | None, warning: str | None) -> NotebookNode:
-    """Join `source` and `run` by cell id. An exercise edited since `run` takes `fresh`'s output."""
+    """Join `source` and `run` by their code. An exercise edited since takes `fresh`'s output."""
     result = copy.deepcopy(source)
     result.cells = [cell for cell in result.cells if "injected-parameters" not in tags(cell)]
-    executed = {
-        (cell.id, cell_digest(cell)): cell
-        for one in filter(None, [fresh, run])
-        for cell in one.notebook.cells
-        if cell.cell_type == "code"
-    }
+    shown, spare = _by_code(run), _by_code(fresh)
     for cell in result.cells:
         if cell.cell_type == "markdown":
             cell.source = _filled(cell, run)
         elif cell.cell_type == "code":
-            twin = executed.get((cell.id, cell_digest(cell)))
-            cell.outputs = copy.deepcopy(twin.outputs) if twin else []
+            cell.outputs, other = _take(shown, cell), _take(spare, cell)
+            if cell.outputs is None:
+                cell.outputs = [_origin(fresh), *other] if fresh and other else []
             cell.execution_count = None
             _fold(cell, run)
     result.metadata = NotebookNode(
@@ -67,6 +64,30 @@ def provenance(run: Run) -> str:
         changed = ", ".join(f"{name} = {value}" for name, value in facts.parameters.items())
         text += f" Parameters other than the defaults: {literal(changed)}."
     return text
+
+
+def _by_code(run: Run | None) -> dict[str, list[NotebookNode]]:
+    cells: dict[str, list[NotebookNode]] = {}
+    for cell in run.notebook.cells if run else ():
+        if cell.cell_type == "code":
+            cells.setdefault(cell_digest(cell), []).append(cell)
+    return cells
+
+
+def _take(executed: dict[str, list[NotebookNode]], cell: NotebookNode) -> list[Any] | None:
+    """The outputs of the executed cell with this code: the one with this id, or else the next."""
+    twins = executed.get(cell_digest(cell))
+    if not twins:
+        return None
+    index = next((n for n, twin in enumerate(twins) if twin.id == cell.id), 0)
+    return copy.deepcopy(twins.pop(index).outputs)
+
+
+def _origin(fresh: Run) -> NotebookNode:
+    """A label for outputs that are not from the run which the page's header names."""
+    where = literal(fresh.card or "a CPU")
+    text = f"*This cell has changed since the record. Its output is from a later run on {where}.*"
+    return new_output("display_data", {"text/markdown": text})
 
 
 def _filled(cell: NotebookNode, run: Run) -> str:

@@ -5,11 +5,12 @@ import os
 import re
 import shutil
 import stat
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import nbformat
 from nbformat import NotebookNode
@@ -20,6 +21,8 @@ from helpers.errors import InputError
 
 PACKAGE = Path(helpers.__file__).resolve().parent
 SHIPPED = PACKAGE / "shipped"  # in a wheel, the notebooks and the book are here
+
+SCRATCH = re.compile(r"Untitled(-?\d+)?|.*-Copy\d+")  # the names that Jupyter makes up
 
 
 @dataclass(frozen=True)
@@ -61,9 +64,16 @@ class Project:
     def records(self) -> Path:
         return self.root / "book" / "recorded"
 
+    @property
+    def locks(self) -> Path:
+        """The folder of lock files. A casebook that has none goes by its package's."""
+        folders = [folder / ".ci" for folder in (self.root, SHIPPED, PACKAGE.parent)]
+        return next((folder for folder in folders if any(folder.glob("*.lock"))), folders[0])
+
     def cases(self, wanted: Sequence[str] = ()) -> list[str]:
         """The wanted cases, or all of them. A case may be given as the path of its notebook."""
-        known = sorted(path.stem for path in (self.root / "notebooks").glob("[!.]*.ipynb"))
+        stems = (path.stem for path in (self.root / "notebooks").glob("[!.]*.ipynb"))
+        known = sorted(stem for stem in stems if not SCRATCH.fullmatch(stem))
         if not known:
             raise InputError(f"{self.root / 'notebooks'} holds no notebooks")
         names = [Path(name).stem if name.endswith(".ipynb") else name for name in wanted]
@@ -81,8 +91,8 @@ class Project:
         return [n for n in needs if not (machine.has(n) or find_spec(n.replace("-", "_")))]
 
     def pins(self, lock: str) -> dict[str, str]:
-        """The versions in one of `.ci`'s lock files."""
-        text = (self.root / ".ci" / lock).read_text(encoding="utf-8-sig")
+        """The versions in one of the lock files."""
+        text = (self.locks / lock).read_text(encoding="utf-8-sig")
         found = re.findall(r"(?m)^(\S+)==(\S+)", text)
         return {name.lower().replace("_", "-"): version for name, version in found}
 
@@ -92,13 +102,13 @@ class Project:
 
 
 def read_notebook(path: Path) -> NotebookNode:
-    """Read a notebook in any Unicode encoding. Cells without ids get ids by position."""
+    """Read a notebook in any Unicode encoding. A cell without an id gets one."""
     try:
-        data = json.loads(path.read_bytes())
+        data = _json_in(path.read_bytes())
         if data["nbformat"] != 4:
             raise ValueError(f"it has notebook format {data['nbformat']}, not 4")
         data["nbformat_minor"] = max(5, data["nbformat_minor"])
-        ids = [cell.setdefault("id", f"cell-{n}") for n, cell in enumerate(data["cells"], 1)]
+        ids = [cell.setdefault("id", _id_for(cell, n)) for n, cell in enumerate(data["cells"], 1)]
         if repeated := [name for name in ids if ids.count(name) > 1]:
             raise ValueError(f"two cells have the id {repeated[0]!r}")
         nbformat.validate(data)
@@ -109,6 +119,35 @@ def read_notebook(path: Path) -> NotebookNode:
         raise InputError(f"{path}: not a notebook: the JSON has another structure") from error
     except (ValueError, nbformat.ValidationError) as error:
         raise InputError(f"{path}: not a notebook: {str(error).splitlines()[0][:200]}") from error
+
+
+def _json_in(content: bytes) -> Any:
+    """The file's value. If git has left something else there, the error says so."""
+    text = content.decode(json.detect_encoding(content))
+    if text.startswith("version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer; `git lfs pull` fetches the file")
+    if marker := re.search(r"(?m)^(<{7}|>{7})( |\r?$)", text):
+        line = text.count("\n", 0, marker.start()) + 1
+        raise ValueError(f"it has a merge conflict marker at line {line}; resolve the conflict")
+    return json.loads(text)
+
+
+def _id_for(cell: dict[str, Any], position: int) -> str:
+    """Colab moves a cell's id into its metadata."""
+    moved = str(cell["metadata"].get("id", ""))
+    return moved if re.fullmatch(r"[\w-]{1,64}", moved, re.ASCII) else f"cell-{position}"
+
+
+def check_writable(folder: Path, *names: str) -> None:
+    """Make the folder, and find out now, not after long work, if these files cannot go in it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from error
+    for name in names:
+        if (folder / name).is_dir():
+            raise InputError(f"cannot write {folder / name}: a folder has that name")
 
 
 def write_notebook(notebook: NotebookNode, path: Path) -> None:

@@ -2,7 +2,6 @@
 
 import importlib.util
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from helpers.errors import Failure, InputError
-from helpers.publish import records, vendor
+from helpers.publish import destination, records, vendor
 from helpers.publish.authoring import with_cases
 from helpers.publish.kernel import importing
 from helpers.publish.pages import page
@@ -20,7 +19,7 @@ from helpers.publish.runner import run_case
 from helpers.publish.runs import Run
 from helpers.publish.status_page import Chapter, status_page
 
-MARKER = ".casebook"  # only a folder that holds this file, or nothing, is ever replaced
+MARKER = destination.MARKER
 
 
 def build(project: Project, out: Path, fresh: bool = False) -> None:
@@ -28,14 +27,12 @@ def build(project: Project, out: Path, fresh: bool = False) -> None:
     out = out.resolve()
     if importlib.util.find_spec("jupyter_book") is None:
         raise InputError("jupyter-book is not installed; `casebook doctor` has the command")
-    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not (out / MARKER).exists())):
-        raise InputError(f"{out} holds something other than a built casebook; choose another --out")
+    destination.check(out)
     chapters = [_chapter(project, case, fresh) for case in project.cases()]
-    out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         stage = Path(folder, "book")
         _stage(project, chapters, fresh, stage)
-        _install(_jupyter_book(stage, project.package), out)
+        destination.install(_jupyter_book(stage, project.package), out)
 
 
 def _chapter(project: Project, case: str, want_fresh: bool) -> Chapter:
@@ -96,18 +93,3 @@ def _jupyter_book(stage: Path, package: Path) -> Path:
         details = "\n".join(warnings or log[-20:])
         raise Failure(f"Jupyter Book failed, so the site was left as it was:\n{details}")
     return stage / "_build" / "html"
-
-
-def _install(html: Path, out: Path) -> None:
-    (html / MARKER).touch()
-    (html / ".nojekyll").touch()
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as folder:
-        new, old = Path(folder, "new"), Path(folder, "old")
-        shutil.copytree(html, new)
-        try:
-            if out.exists():
-                out.rename(old)
-            new.rename(out)
-        finally:
-            if old.exists() and not out.exists():
-                old.rename(out)

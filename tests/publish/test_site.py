@@ -18,7 +18,8 @@ def test_a_page_is_todays_prose_with_the_records_outputs(recorded):
     assert recorded("build").returncode == 0
     page = text_of(recorded)
     assert "It was 42, see {{size}}." in page and "Test Card" in page and "size = 21" in page
-    assert "666" in page and "old exercise" not in page
+    assert "from a later run on a CPU. 666" in page and "old exercise" not in page
+    assert page.count("later run") == 1
     assert re.search("held ?42 held ?6", text_of(recorded, "status"))
 
     assert recorded("build", "--fresh").returncode == 0

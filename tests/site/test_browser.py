@@ -16,11 +16,12 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from helpers import shrink
+from helpers.publish.project import Project
 
 pytestmark = pytest.mark.site
 ROOT = Path(__file__).parents[2]
 SITE = ROOT / "_build/html"
-CHAPTERS = [f"chapters/{path.stem}.html" for path in sorted(ROOT.glob("notebooks/*.ipynb"))]
+CHAPTERS = [f"chapters/{case}.html" for case in Project(ROOT, ROOT).cases()]
 PAGES = [
     *CHAPTERS,
     "status.html",

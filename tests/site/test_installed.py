@@ -70,7 +70,7 @@ def test_the_shipped_book_runs_and_builds_and_is_never_written_to(installed, tmp
     assert "cannot be replaced" in run(casebook, "record", "_build/runs", cwd=work, status=2)
     if "git" in request.node.name:
         run(casebook, "new", "my-case", cwd=work)
-        assert "3 held" in run(casebook, "run", "my-case", cwd=work)
+        assert "3 held" in run(casebook, "run", "my-case", "--strict", cwd=work)
     run(casebook, "build", cwd=work)
     assert "NVIDIA H100" in (work / "_build/html/chapters/mamba2-padding.html").read_text()
     listed = "chapters/my-case.html" in (work / "_build/html/index.html").read_text()
