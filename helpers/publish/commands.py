@@ -111,7 +111,7 @@ def doctor(options: Namespace) -> int:
 
 
 def kernels(options: Namespace) -> int:
-    from helpers.publish.workstation import builds, quick, sources, toolchain
+    from helpers.publish.workstation import builds, pip, quick, sources, toolchain
 
     project = Project.find()
     pins, work = project.pins("kernels.lock"), project.output / "kernels"
@@ -131,6 +131,7 @@ def kernels(options: Namespace) -> int:
     files = files or sources.download(pins, work / "sources")
     if options.full:
         settings = {"MAX_JOBS": str(options.jobs)} if options.jobs else {}
+        settings |= pip.FROM_SOURCE if options.sources else {}
         builds.install_full(pins, files, work / "full", settings)
     else:
         builds.install_quick(

@@ -17,7 +17,7 @@ from helpers.cli import main, parser
 from helpers.errors import Failure, InputError
 from helpers.publish.project import Project
 from helpers.publish.runs import Run
-from helpers.publish.workstation import quick, recipes, sources
+from helpers.publish.workstation import builds, quick, recipes, sources, toolchain
 
 ROOT = Path(__file__).parents[2]
 PROJECT = Project(ROOT, ROOT / "_build")
@@ -72,6 +72,17 @@ for _ in range(2):
     assert (packages / "selective_scan_cuda.py").exists() and not (tmp_path / "cache").exists()
 
 
+@pytest.mark.parametrize("offline", [True, False])
+def test_a_full_build_from_a_folder_asks_no_site_for_a_wheel(offline, monkeypatch):
+    given = []
+    monkeypatch.setattr(toolchain, "check_compilers", lambda: None)
+    for fetch in ("find", "download"):
+        monkeypatch.setattr(sources, fetch, lambda pins, folder: {"name": folder})
+    monkeypatch.setattr(builds, "install_full", lambda *arguments: given.append(arguments[-1]))
+    assert main(["kernels", "--full", *(["--sources", "here"] if offline else [])]) == 0
+    assert (given[0].get("MAMBA_FORCE_BUILD") == "TRUE") is offline
+
+
 # It makes one object file for each source, and stalls or fails at one with that name.
 PRETEND_COMPILER = """import json, os, pathlib, subprocess, sys, time, setuptools
 recipe = json.loads(pathlib.Path("recipe.json").read_text())
@@ -113,10 +124,10 @@ def test_a_quick_build_is_named_as_one_and_leaves_its_files_for_the_next(build, 
 
 
 def test_a_failed_build_names_its_error_and_stops_the_others(build):
-    builds = [build("slow", "slow.cu"), build("bad", "a.cu", "bad.cu")]
+    both = [build("slow", "slow.cu"), build("bad", "a.cu", "bad.cu")]
     with pytest.raises(Failure, match=r"(?s)bad did not compile.*no such type.*build\.log"):
-        quick.compile_wheels(builds, "9.0", jobs=16)
-    assert (builds[1].root / "build/a.cu.o").exists()
+        quick.compile_wheels(both, "9.0", jobs=16)
+    assert (both[1].root / "build/a.cu.o").exists()
     assert ["sleep", "987"] not in [p.info["cmdline"] for p in psutil.process_iter(["cmdline"])]
 
 

@@ -13,7 +13,9 @@ from helpers.errors import Failure
 # another torch, or with no extension at all.
 ALONE = ("--no-deps", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check")
 PREFIXES = ("MAMBA", "CAUSAL_CONV1D", "FLASH_ATTENTION")
-WITHOUT_CUDA = {f"{p}_{flag}_BUILD": "TRUE" for p in PREFIXES for flag in ("SKIP_CUDA", "FORCE")}
+# Without this, each package first asks its makers' site for a wheel, and fails with no network.
+FROM_SOURCE = {f"{p}_FORCE_BUILD": "TRUE" for p in PREFIXES}
+WITHOUT_CUDA = FROM_SOURCE | {f"{p}_SKIP_CUDA_BUILD": "TRUE" for p in PREFIXES}
 WITH_CUDA = {f"{p}_SKIP_CUDA_BUILD": "FALSE" for p in PREFIXES}
 
 
