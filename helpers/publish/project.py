@@ -108,7 +108,8 @@ def read_notebook(path: Path) -> NotebookNode:
         if data["nbformat"] != 4:
             raise ValueError(f"it has notebook format {data['nbformat']}, not 4")
         data["nbformat_minor"] = max(5, data["nbformat_minor"])
-        ids = [cell.setdefault("id", _id_for(cell, n)) for n, cell in enumerate(data["cells"], 1)]
+        spare = _spare_ids(data["cells"])
+        ids = [cell.setdefault("id", id) for cell, id in zip(data["cells"], spare, strict=True)]
         if repeated := [name for name in ids if ids.count(name) > 1]:
             raise ValueError(f"two cells have the id {repeated[0]!r}")
         nbformat.validate(data)
@@ -132,10 +133,13 @@ def _json_in(content: bytes) -> Any:
     return json.loads(text)
 
 
-def _id_for(cell: dict[str, Any], position: int) -> str:
-    """Colab moves a cell's id into its metadata."""
-    moved = str(cell["metadata"].get("id", ""))
-    return moved if re.fullmatch(r"[\w-]{1,64}", moved, re.ASCII) else f"cell-{position}"
+def _spare_ids(cells: list[dict[str, Any]]) -> list[str]:
+    """Colab moves a cell's id into its metadata, where copying the cell then repeats it."""
+    moved = [str(cell["metadata"].get("id", "")) for cell in cells]
+    return [
+        id if moved.count(id) == 1 and re.fullmatch(r"[\w-]{1,64}", id, re.ASCII) else f"cell-{n}"
+        for n, id in enumerate(moved, 1)
+    ]
 
 
 def check_writable(folder: Path, *names: str) -> None:

@@ -81,7 +81,9 @@ def test_what_git_left_in_a_file_is_named(path, encoding, text, cause, capsys):
     assert main(["status"]) == 2 and cause in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("new_id", [lambda n, old: old, lambda n, old: f"Zx_{n}", None])
+@pytest.mark.parametrize(
+    "new_id", [lambda n, old: old, lambda n, old: f"Zx_{n}", lambda n, old: "same", None]
+)
 def test_a_save_in_colab_keeps_the_record_current_and_its_outputs_in_place(new_id):
     def as_colab(data):
         data["nbformat_minor"] = 0
