@@ -137,7 +137,7 @@ def kernels(options: Namespace) -> int:
         builds.install_quick(
             pins, files, work / "quick", arch, options.jobs or quick.default_jobs()
         )
-    print("the kernels are installed")
+    print("done")
     return 0
 
 

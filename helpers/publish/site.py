@@ -19,7 +19,7 @@ from helpers.publish.runner import run_case
 from helpers.publish.runs import Run
 from helpers.publish.status_page import Chapter, status_page
 
-MARKER = destination.MARKER
+MARKER = destination.MARKER  # released under this name
 
 
 def build(project: Project, out: Path, fresh: bool = False) -> None:
