@@ -11,15 +11,22 @@ SETUP :=
 endif
 PIP := $(PY) -m pip install --disable-pip-version-check
 
-.PHONY: book test lab setup lint quick-kernels kernels kernel-sources upgrade
+JOBS ?= 2
 
+.PHONY: book pages test lab setup lint quick-kernels kernels kernel-sources upgrade
+
+# Runs only the notebooks that have changed since their last run here. FORCE=1 runs them all.
 book: $(SETUP)
-	$(PY) -m helpers run
+	$(PY) -m helpers run --jobs $(JOBS) $(if $(filter-out 0,$(FORCE)),,--changed)
+	$(PY) -m helpers build
+
+# The site alone, from the committed records. Nothing is measured, and no model is downloaded.
+pages: $(SETUP)
 	$(PY) -m helpers build
 
 test: lint
 	$(PY) -m pytest -q
-	$(PY) -m helpers run --strict
+	$(PY) -m helpers run --jobs $(JOBS) --strict --rerun
 	$(PY) -m helpers build
 	$(PY) -m pytest -q -m site
 

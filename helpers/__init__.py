@@ -1,20 +1,22 @@
 """The Kernel Casebook's toolkit.
 
-Names load on first use. That keeps the command line quick, and it keeps a notebook's record from
-depending on modules that the notebook never touches.
+Names load on first use, which keeps the command line quick.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from helpers import aliases, usage
+
 if TYPE_CHECKING:
     from helpers.checkpoints.weights import load_weight
-    from helpers.numerics.benchmarking import benchmark
+    from helpers.checks.decode import check_decode
     from helpers.numerics.comparison import compare
-    from helpers.numerics.diagnosis import diagnose
-    from helpers.numerics.divergence import first_divergence
-    from helpers.numerics.parity import check_decode
+    from helpers.numerics.diagnosis.experiments import diagnose
+    from helpers.numerics.divergence.search import first_divergence
     from helpers.numerics.shrinking import shrink
+    from helpers.performance.benchmarking import benchmark
 
 __all__ = [
     "benchmark",
@@ -27,14 +29,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "benchmark": "numerics.benchmarking",
-    "check_decode": "numerics.parity",
+    "benchmark": "performance.benchmarking",
+    "check_decode": "checks.decode",
     "compare": "numerics.comparison",
     "diagnose": "numerics.diagnosis",
     "first_divergence": "numerics.divergence",
     "load_weight": "checkpoints.weights",
     "shrink": "numerics.shrinking",
 }
+
+usage.watch_if_asked()
+sys.meta_path.insert(0, aliases.AliasFinder())
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,8 @@ from typing import NoReturn
 
 from helpers.errors import Failure, InputError, one_line
 
+TENSORS = "checkpoints.tensor_commands"
+
 
 class Parser(argparse.ArgumentParser):
     """Reports a bad argument in one line, like any other bad input."""
@@ -49,12 +51,12 @@ def parser() -> Parser:
     top = Parser(prog="casebook", description="Run, record and build the Kernel Casebook.")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, home: str = "publish") -> argparse.ArgumentParser:
+    def command(name: str, summary: str, home: str = "publish.commands") -> argparse.ArgumentParser:
         new = commands.add_parser(name, help=summary, description=summary)
         new.set_defaults(home=home)
         return new
 
-    run = command("run", "execute notebooks, and compare their claims with the GPU records")
+    run = command("run", "execute notebooks, and compare their claims with the records")
     run.add_argument("cases", nargs="*", metavar="CASE", help="default: all of them")
     run.add_argument(
         "-p",
@@ -71,14 +73,25 @@ def parser() -> Parser:
         "--strict", action="store_true", help="fail a claim not reproduced on a pinned version"
     )
 
-    record = command("record", "adopt the GPU runs in a folder as the records")
+    run.add_argument(
+        "--jobs", type=count, default=1, metavar="N", help="cases at a time; default: 1"
+    )
+    checks = run.add_mutually_exclusive_group()
+    checks.add_argument(
+        "--changed", action="store_true", help="skip a case whose last run is current"
+    )
+    checks.add_argument(
+        "--rerun", action="store_true", help="check that each cell can be run again"
+    )
+
+    record = command("record", "adopt the runs in a folder as the records")
     record.add_argument("folder", type=Path, metavar="DIR")
 
     build = command("build", "build the site")
     build.add_argument("--out", type=Path, metavar="DIR", help="default: _build/html")
     build.add_argument("--fresh", action="store_true", help="show this machine's runs")
 
-    status = command("status", "say whether each GPU record is current")
+    status = command("status", "say whether each record is current")
     status.add_argument("--json", action="store_true", help="print every claim, as JSON")
 
     report = command("report", "list, in Markdown, the claims that did not hold in some runs")
@@ -86,7 +99,7 @@ def parser() -> Parser:
 
     new = command("new", "start an investigation that runs at once and appears in the book")
     new.add_argument("name", metavar="NAME", help="lower-case words joined by hyphens")
-    new.add_argument("--gpu", action="store_true", help="it will need a GPU, and so a record")
+    new.add_argument("--gpu", action="store_true", help="it will need a GPU")
 
     command("doctor", "say what this machine can run, and how to install the rest")
 
@@ -103,11 +116,11 @@ def parser() -> Parser:
         help="compilers at a time; default: MAX_JOBS, or what cores and memory allow",
     )
 
-    audit = command("audit", "say what a checkpoint holds, and what is wrong", "checkpoints")
+    audit = command("audit", "say what a checkpoint holds, and what is wrong", TENSORS)
     audit.add_argument("folder", type=Path, metavar="DIR")
     audit.add_argument("--json", action="store_true", help="print every module and finding")
 
-    compare = command("compare", "compare two dumps of tensors, key by key", "checkpoints")
+    compare = command("compare", "compare two dumps of tensors, key by key", TENSORS)
     compare.add_argument("a", type=Path, metavar="A", help="a safetensors, .npy, .npz or .pt file")
     compare.add_argument("b", type=Path, metavar="B", help="the same, with the expected values")
     compare.add_argument(
@@ -126,7 +139,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     try:
         options = parser().parse_args(arguments)
-        commands = import_module(f"helpers.{options.home}.commands")
+        commands = import_module(f"helpers.{options.home}")
         return int(getattr(commands, options.command)(options))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -27,6 +27,8 @@ MATMUL_FLAGS = (
     "allow_fp16_accumulation",
 )
 
+KEEP_AUTOTUNING = {"TRITON_CACHE_AUTOTUNING": "1"}  # on disk, beside the compiled kernels
+
 chosen: dict[str, Any] = {}  # the device and seed that a notebook started with
 peaks = {"gpu": 0}  # the GPU's high-water mark before its counter was last reset
 
@@ -46,13 +48,33 @@ def has(package: str) -> bool:
     return version(package) is not None
 
 
+def cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0))
+
+
 def driver() -> str | None:
     """The NVIDIA driver's version, or None."""
-    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    return next(iter(_ask_driver("driver_version")), None)
+
+
+def free_gpu_gib() -> float:
+    """The free memory of the card that a run would use, found without starting CUDA. 0 if none."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    free = _ask_driver("memory.free", f"--id={visible}") if visible else []
+    return int(free[0]) / 1024 if free and free[0].isdigit() else 0
+
+
+def _ask_driver(field: str, *options: str) -> list[str]:
+    """One answer for each card."""
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits", *options]
     try:
-        return subprocess.check_output(query, text=True, timeout=20).split()[0]
-    except (OSError, subprocess.SubprocessError, IndexError):
-        return None
+        return [
+            line.strip()
+            for line in subprocess.check_output(query, text=True, timeout=20).splitlines()
+        ]
+    except (OSError, subprocess.SubprocessError):
+        return []
 
 
 def installation() -> dict[str, Any]:
@@ -61,6 +83,7 @@ def installation() -> dict[str, Any]:
         "python": platform.python_version(),
         "cpu": f"{platform.machine()}, {os.cpu_count()} cores",
         "packages": {name: found for name in PACKAGES if (found := version(name))},
+        "cards": _ask_driver("name") if os.environ.get("CUDA_VISIBLE_DEVICES") != "" else [],
         **dict.fromkeys(["card", "driver", "cuda", "seed", "matmul"]),
         **dict.fromkeys(["peak_host_bytes", "peak_gpu_bytes"]),
     }

@@ -67,7 +67,7 @@ def card(monkeypatch):
 @pytest.fixture(scope="session")
 def mamba():
     """The real mamba-ssm, under Triton's interpreter."""
-    from helpers.chapter.mamba import import_mamba
+    from helpers.systems.mamba2.library import import_mamba
 
     import_mamba("cpu")
     import mamba_ssm

@@ -1,13 +1,13 @@
 """What a notebook shows: claims, tables, figures, widgets and exercises."""
 
-from helpers.chapter import needs
+from helpers import needs
 from helpers.chapter.claims import Need, claim, error_of
 from helpers.chapter.conditions import Condition, at_least, at_most, between, contains, equals
-from helpers.chapter.editing import edited_copy
 from helpers.chapter.exercises import Exercise
 from helpers.chapter.figures import COLORS, figure, pipeline, show, slider
-from helpers.chapter.machine import environment, start
-from helpers.chapter.text import excerpt, listing, table
+from helpers.chapter.run_facts import environment, start
+from helpers.chapter.text import excerpt, listing, note, table
+from helpers.editing import edited_copy
 
 __all__ = [
     "COLORS",
@@ -27,6 +27,7 @@ __all__ = [
     "figure",
     "listing",
     "needs",
+    "note",
     "pipeline",
     "show",
     "slider",

@@ -2,36 +2,20 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from html import escape
 from typing import Any
 
+from helpers.chapter import replay
+from helpers.chapter.claim_cards import TONES, details, show_claim
 from helpers.chapter.conditions import Condition
-from helpers.chapter.text import card, emit
 from helpers.machine import version
-from helpers.values import plain, worded
+from helpers.needs import Need
+from helpers.values import plain
 
-TONES = {"held": "good", "failed": "bad", "not reproduced": "warn", "not run": "quiet"}
+__all__ = ["TONES", "ClaimFailed", "Need", "claim", "error_of"]
 
 
 class ClaimFailed(AssertionError):
     """A claim that must always hold did not."""
-
-
-@dataclass(frozen=True)
-class Need:
-    """Something that a step needs. It is true if this run has it."""
-
-    name: str
-    met: bool
-
-    def __bool__(self) -> bool:
-        return bool(self.met)
-
-    def __and__(self, other: "Need") -> "Need":
-        missing = [need.name for need in (self, other) if not need]
-        names = dict.fromkeys(missing or [self.name, other.name])
-        return Need(" and ".join(names), not missing)
 
 
 def claim(
@@ -61,16 +45,11 @@ def claim(
     if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", id):
         raise ValueError(f"a claim's id is lower-case words joined by hyphens, not {id!r}")
     if needs is not None and not needs:
-        status, value, detail = "not run", None, f"Needs {needs.name}."
+        status, value = "not run", None
     else:
         value = plain(value() if callable(value) else value)
         missed = "not reproduced" if depends_on else "failed"
         status = "held" if condition.test(value) else missed
-        measured = f"{worded(value)} {unit}".strip().removesuffix(".")
-        detail = f"Measured: {measured}. Expected: {condition.words}."
-        if depends_on:
-            on = "the card" if depends_on == "card" else f"the version of {depends_on}"
-            detail += f" Depends on {on}."
     stored = {
         "id": id,
         "sentence": sentence,
@@ -82,11 +61,13 @@ def claim(
         "depends_on": depends_on,
         "version": version(depends_on) if depends_on not in (None, "card") else None,
     }
-    body = f"{escape(sentence)}<br><small>{escape(detail)}</small>"
-    heading = f"claim {id}: {status}"
-    emit(card(heading, body, TONES[status]), f"{heading}\n{sentence}\n{detail}", claim=stored)
-    if status == "failed":
-        raise ClaimFailed(f"{id}: {sentence} {detail}")
+    if replay.environment:  # the build takes only the wording from today's notebook
+        if id not in replay.claims:
+            raise ValueError(f"the run made no claim {id}")
+        stored = replay.claims[id] | {"sentence": sentence, "unit": unit}
+    show_claim(stored)
+    if stored["status"] == "failed":
+        raise ClaimFailed(f"{id}: {sentence} {details(stored)}")
 
 
 def error_of(call: Callable[[], Any]) -> str:

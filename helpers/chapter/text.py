@@ -35,6 +35,11 @@ def card(heading: str, body_html: str, tone: str) -> str:
     )
 
 
+def note(heading: str, text: str) -> None:
+    """Show a caution about this run, such as that a stand-in took a library's place."""
+    emit(card(heading, escape(text), "warn"), f"{heading}: {text}")
+
+
 def table(rows: Iterable[Mapping[str, Any]]) -> None:
     """Show one row for each mapping, with its keys as the column heads."""
     rows = list(rows)

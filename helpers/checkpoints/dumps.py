@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from helpers.checkpoints.files import open_file
+from helpers.checkpoints.safe_pickle import Refused, load_allowing
 from helpers.checkpoints.shards import read_header
 from helpers.errors import InputError
 from helpers.numerics.comparison import as_tensor
@@ -77,7 +77,7 @@ class Dump:
         elif lead.startswith((b"PK\x03\x04", b"PK\x05\x06")):
             self._open_archive()
         elif lead.startswith(b"\x80"):
-            self._open_pickle(zipped=False)
+            self._open_pickle()
         else:
             raise ValueError(
                 "it is not a safetensors, .npy, .npz or .pt file" if lead else "it is empty"
@@ -91,7 +91,7 @@ class Dump:
         if any(name.endswith("/constants.pkl") for name in names):
             raise ValueError("it is a TorchScript program; save its state_dict()")
         if any(name.endswith("/data.pkl") for name in names):
-            self._open_pickle(zipped=True)
+            self._open_pickle()
             return
         arrays = np.load(self.path, allow_pickle=False)
         for name in names:
@@ -100,21 +100,8 @@ class Dump:
             else:
                 self.others.append(name)
 
-    def _open_pickle(self, zipped: bool) -> None:
-        with torch.serialization.safe_globals(NUMPY_TYPES):  # type: ignore[arg-type]
-            if zipped and (
-                unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(self.path)
-            ):
-                names = ", ".join(sorted(unsafe))
-                raise ValueError(
-                    f"loading it could run code, as it names {names}; save tensors only"
-                )
-            # A name that ends in .safetensors would send a path to another loader.
-            if zipped and self.path.suffix != ".safetensors":
-                contents = torch.load(self.path, "cpu", weights_only=True, mmap=True)
-            else:
-                with self.path.open("rb") as file:
-                    contents = torch.load(file, "cpu", weights_only=True)
+    def _open_pickle(self) -> None:
+        contents = load_allowing(self.path, NUMPY_TYPES)
         entries = list(islice(_entries(contents), MOST_ENTRIES + 1))
         if len(entries) > MOST_ENTRIES:
             raise ValueError(f"it has more entries than the limit of {MOST_ENTRIES:,}")
@@ -159,7 +146,7 @@ def _cause(error: Exception) -> str:
     if "mmap length" in text or isinstance(error, EOFError):
         return "it is truncated"
     if named := re.search(r"GLOBAL (\S+)", text):
-        return f"loading it could run code, as it names {named[1]}; save tensors only"
+        return str(Refused([named[1]]))
     if "Python objects" in text or "allow_pickle" in text:
         return "it holds pickled Python objects, which could run code"
     if "weights_only" in text.partition("\n")[0]:

@@ -15,7 +15,8 @@ from helpers.publish.runs import Run
 
 
 def run(options: Namespace) -> int:
-    from helpers.publish.runner import run_case
+    from helpers.publish.runner import run_case, unsound_claim
+    from helpers.publish.schedule import reusable, run_all
 
     project = Project.find()
     cases, out = project.cases(options.cases), options.out or project.runs
@@ -25,21 +26,28 @@ def run(options: Namespace) -> int:
     values = parameters.assign(dict(options.parameters), known)
     pinned = _pinned(project) if options.strict else None
     check_writable(out, *(f"{case}.ipynb" for case in cases))
-    results, lacking = [], {case: project.lacks(case) for case in cases}
-    for case in (case for case in cases if not lacking[case]):
-        result = run_case(
-            project, case, out, values[case], timeout=options.timeout, pinned=pinned, progress=_tick
-        )
-        results.append(result)
-        _tick("")
-        if result.facts.status == "interrupted":
-            break
+    lacking = {case: project.lacks(case) for case in cases}
+    todo = [case for case in cases if not lacking[case]]
+    for case in list(todo) if options.changed else []:
+        kept = reusable(project, case, out, values[case])
+        if kept and not unsound_claim(kept.notebook, pinned or {}):
+            print(f"{case}: unchanged since its run of {kept.facts.date[:10]}; {kept.tally()}")
+            todo.remove(case)
+    settings = dict(timeout=options.timeout, pinned=pinned, progress=_tick, rerun=options.rerun)
+    results = run_all(
+        project,
+        todo,
+        options.jobs,
+        lambda case, turns: run_case(project, case, out, values[case], turns=turns, **settings),
+    )
+    _tick("")
     for result in results:
         _report(project, result, out)
     for case in filter(lacking.get, cases):
         names = " and ".join(lacking[case])
         print(f"{case}: NOT RUN: it needs {names}; `casebook doctor` has the command")
-    return 0 if all(result.passed for result in results) and not any(lacking.values()) else 1
+    passed = sum(result.passed for result in results) == len(todo)
+    return 0 if passed and not any(lacking.values()) else 1
 
 
 def report(options: Namespace) -> int:
@@ -71,7 +79,7 @@ def record(options: Namespace) -> int:
     for path in _executed(options.folder):
         try:
             adopted = records.adopt(project, path)
-            print(f"{adopted.facts.case}: recorded on {adopted.card}; {adopted.tally()}")
+            print(f"{adopted.facts.case}: recorded on {_where(adopted)}; {adopted.tally()}")
         except InputError as error:
             refused = True
             print(f"casebook: {error}", file=sys.stderr)
@@ -99,9 +107,9 @@ def status(options: Namespace) -> int:
         if trouble:
             print(f"{case}: the record is {trouble}")
         elif kept:
-            print(f"{case}: current; {kept.card}, {kept.facts.date[:10]}; {kept.tally()}")
+            print(f"{case}: current; {kept.card or 'CPU'}, {kept.facts.date[:10]}; {kept.tally()}")
         else:
-            print(f"{case}: needs no GPU, so it has no record")
+            print(f"{case}: has no record; it needs no GPU, so the build runs it")
     return int(any(trouble for _, trouble in found.values()))
 
 
@@ -162,9 +170,9 @@ def _report(project: Project, result: Run, out: Path) -> None:
         print(f"{case}: {facts.status.upper()}: {facts.problem}")
         print(f"  the output so far is in {out / case}.ipynb")
         return
-    print(
-        f"{case}: passed on {result.card or 'the CPU'} in {facts.seconds:.0f} s; {result.tally()}"
-    )
+    print(f"{case}: passed on {_where(result)} in {facts.seconds:.0f} s; {result.tally()}")
+    for cell, name, reason in result.unpresentable():
+        print(f"  the build cannot run cell {cell}, as {name} is not in the record: {reason}")
     for id, claim in result.claims.items():
         if claim["status"] == "not reproduced":
             print(f"  {id}: {records.outcome(claim)}; expected {claim['condition']}")
@@ -173,12 +181,17 @@ def _report(project: Project, result: Run, out: Path) -> None:
     except InputError as error:
         kept, trouble = None, f"unreadable: {error}"
     if trouble:
-        print(f"  the GPU record is {trouble}")
+        print(f"  the {records.kind_of(project, case)} is {trouble}")
     if kept:
         lines = records.differences(result, kept)
-        print(f"  {'these claims differ' if lines else 'no claim differs'} from the GPU record")
+        verdict = "these claims differ" if lines else "no claim differs"
+        print(f"  {verdict} from the {records.kind_of(project, case)}")
         for line in lines:
             print(f"    {line}")
+
+
+def _where(run: Run) -> str:
+    return run.card or "the CPU"
 
 
 def _pinned(project: Project) -> dict[str, str]:

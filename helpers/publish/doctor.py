@@ -15,7 +15,7 @@ from typing import Any
 from helpers import machine
 from helpers.errors import one_line
 from helpers.publish.fingerprint import python_of
-from helpers.publish.kernel import importing
+from helpers.publish.jupyter_kernel import importing
 from helpers.publish.project import Project, tags
 
 PROBE, PROBE_SECONDS = Path(__file__).with_name("probe.py"), 300

@@ -1,4 +1,7 @@
-"""Digests of code that ignore comments, docstrings, formatting and the Python version."""
+"""Digests of whole cells and modules, which is how a record of format 1 knows its code.
+
+They ignore comments, docstrings, formatting and the Python version.
+"""
 
 import ast
 import hashlib
@@ -8,6 +11,7 @@ from typing import Any
 from IPython.core.inputtransformer2 import TransformerManager
 from nbformat import NotebookNode
 
+from helpers.aliases import EMPTIED, released_name
 from helpers.publish.project import tags
 
 WATCHED = ("kernels", "references", "checkpoints")
@@ -42,12 +46,13 @@ def code_of(notebook: NotebookNode) -> list[tuple[str, str]]:
 
 
 def module_digests(package: Path) -> dict[str, str]:
-    """The digest of each watched module, by its dotted name."""
-    digests = {}
-    for folder in WATCHED:
-        for path in sorted((package / folder).rglob("*.py")):
-            name = ".".join(("helpers", *path.relative_to(package).with_suffix("").parts))
-            digests[name.removesuffix(".__init__")] = digest(path.read_bytes())
+    """The digest of each watched module, by the name that it was released under."""
+    digests = dict.fromkeys(EMPTIED, digest(""))
+    for path in sorted(package.rglob("[!.]*.py")):
+        name = ".".join(("helpers", *path.relative_to(package).with_suffix("").parts))
+        name = released_name(name.removesuffix(".__init__"))
+        if name.partition(".")[2].partition(".")[0] in WATCHED:
+            digests[name] = digest(path.read_bytes())
     return digests
 
 

@@ -2,12 +2,14 @@
 
 import copy
 import re
+from html import escape
 from typing import Any
 
 from nbformat import NotebookNode
 from nbformat.v4 import new_markdown_cell, new_output
 
 from helpers.errors import InputError
+from helpers.publish.cells import presents
 from helpers.publish.fingerprint import cell_digest
 from helpers.publish.project import tags
 from helpers.publish.runs import Run
@@ -38,6 +40,7 @@ def page(source: NotebookNode, run: Run, fresh: Run | None, warning: str | None)
     )
     if widgets := run.notebook.metadata.get("widgets"):
         result.metadata.widgets = widgets
+    result.cells = _with_side_paths_folded(result.cells)
     _add_header(result, run, warning)
     return result
 
@@ -107,12 +110,31 @@ def _filled(cell: NotebookNode, run: Run) -> str:
 
 
 def _fold(cell: NotebookNode, run: Run) -> None:
+    if presents(cell):
+        cell.metadata.tags = [*tags(cell), "hide-input"]
+        words = "Code for this output"
+        cell.metadata.mystnb = {"code_prompt_show": words, "code_prompt_hide": words}
     if "solution" in tags(cell):
         cell.metadata.tags = [*tags(cell), "hide-cell"]
         cell.metadata.mystnb = {"code_prompt_show": "Solution", "code_prompt_hide": "Solution"}
     if "parameters" in tags(cell) and run.facts.parameters:
         changed = "".join(f"\n{name} = {value!r}" for name, value in run.facts.parameters.items())
         cell.source += f"\n\n# This run changed:{changed}"
+
+
+def _with_side_paths_folded(cells: list[NotebookNode]) -> list[NotebookNode]:
+    """A heading tagged `side-path` folds away all up to the next cell that begins with one."""
+    result, is_open = [], False
+    for number, cell in enumerate(cells):
+        heading = cell.cell_type == "markdown" and re.match(r"#+ (.*)", cell.source)
+        if heading and is_open:
+            result.append(new_markdown_cell("</details>", id=f"side-path-end-{number}"))
+            is_open = False
+        if heading and "side-path" in tags(cell):
+            summary = f'<details class="side-path"><summary>{escape(heading[1])}</summary>'
+            cell.source, is_open = f"{summary}\n{cell.source[heading.end() :]}", True
+        result.append(cell)
+    return [*result, new_markdown_cell("</details>", id="side-path-end")] if is_open else result
 
 
 def _add_header(result: NotebookNode, run: Run, warning: str | None) -> None:

@@ -97,7 +97,7 @@ class Project:
         return {name.lower().replace("_", "-"): version for name, version in found}
 
     def uses_gpu(self, case: str) -> bool:
-        """False for a notebook whose metadata says that it needs no GPU, and so has no record."""
+        """False for a notebook whose metadata says that it needs no GPU."""
         return bool(self.notebook(case).metadata.get("casebook", {}).get("gpu", True))
 
 

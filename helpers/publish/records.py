@@ -1,4 +1,4 @@
-"""The GPU records: adopting a run as one, and saying whether each is current."""
+"""The records: adopting a run as one, and saying whether each is current."""
 
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,9 @@ def adopt(project: Project, path: Path) -> Run:
     case = run.facts.case
     if case not in project.cases():
         raise InputError(f"{path}: refused: there is no case {case!r}")
-    if not project.uses_gpu(case):
-        raise InputError(f"{path}: refused: {case} needs no GPU, so it has no record")
     if not run.passed:
         raise InputError(f"{path}: refused: the run {_ended(run)}: {run.facts.problem}")
-    if run.card is None:
+    if run.card is None and project.uses_gpu(case):
         raise InputError(f"{path}: refused: it ran on a CPU")
     if reason := run.staleness(project, case):
         raise InputError(f"{path}: refused: it is stale: {reason}")
@@ -28,16 +26,28 @@ def adopt(project: Project, path: Path) -> Run:
 
 
 def look_up(project: Project, case: str) -> tuple[Run | None, str | None]:
-    """The case's record, and why it cannot be shown, if it cannot."""
-    if not project.uses_gpu(case):
-        return None, None
-    record = Run.find(project.records, case)
+    """The case's record, and what is wrong with it, if anything is.
+
+    A case that needs no GPU may do without one, since any build can run it.
+    """
+    record, on_gpu = Run.find(project.records, case), project.uses_gpu(case)
     if record is None:
-        return None, "missing"
-    if not record.passed or record.card is None:
-        return record, "not valid: it is not a passed run on a GPU"
+        return None, "missing" if on_gpu else None
+    if not record.passed or (on_gpu and record.card is None):
+        return record, f"not valid: it is not a passed run{' on a GPU' if on_gpu else ''}"
     reason = record.staleness(project, case)
     return record, reason and f"stale: {reason}"
+
+
+def can_be_shown(project: Project, case: str, record: Run | None, trouble: str | None) -> bool:
+    """Whether a page may show the record. It may if nothing but a helper has changed."""
+    if record is None or trouble is None:
+        return record is not None
+    return trouble.startswith("stale") and not record.changes(project, case).cell
+
+
+def kind_of(project: Project, case: str) -> str:
+    return "GPU record" if project.uses_gpu(case) else "record"
 
 
 def status(project: Project) -> dict[str, Any]:

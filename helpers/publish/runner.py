@@ -3,7 +3,6 @@
 import logging
 import re
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,11 +14,18 @@ from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
 from helpers import machine
-from helpers.publish.fingerprint import module_digests
-from helpers.publish.kernel import Kernel, guarded_kernel
+from helpers.publish.cells import code_cells, measures, presents
+from helpers.publish.jupyter_kernel import Kernel, guarded_kernel
+from helpers.publish.observer import Observer, data_of
 from helpers.publish.project import Project, read_notebook, tags, write_notebook
+from helpers.publish.rerun import take_repeats, with_repeats
 from helpers.publish.runs import FORMAT, Run, claims_in
 from helpers.publish.scrub import scrub
+from helpers.publish.staleness.basis import basis_of
+from helpers.publish.staleness.definitions import Package
+from helpers.publish.staleness.measured_code import steps_of
+from helpers.publish.turns import Turn, Turns
+from helpers.publish.widgets import keep_widgets, state_of
 
 TIMEOUT = 1800.0
 ERROR_MARKER = "papermill-error-cell-tag"
@@ -34,29 +40,46 @@ def run_case(
     timeout: float = TIMEOUT,
     pinned: Mapping[str, str] | None = None,
     progress: Callable[[str], None] = print,
+    rerun: bool = False,
+    turns: Turns | None = None,
 ) -> Run:
     """Run a case and write `out/CASE.ipynb`, however the run ends.
 
     A claim that depends on a library at its `pinned` version must hold, or the run has failed.
+    With `rerun`, so it has if a cell gives another result when it is run again.
     """
     source, parameters = _blank(project.notebook(case)), dict(parameters or {})
-    digests = module_digests(project.package)
-    date, began = datetime.now(UTC).isoformat(timespec="seconds"), time.monotonic()
-    ids = [cell.id for cell in source.cells if cell.cell_type == "code"]
+    package = Package(project.package)  # as it is now, whatever is edited during the run
+    date = datetime.now(UTC).isoformat(timespec="seconds")
+    planned = with_repeats(source, bool(parameters)) if rerun else source
+    ids = [cell.id for cell in code_cells(planned)]
 
     def announce(cell: NotebookNode, cell_index: int) -> None:
+        observer.reach(cell.id)
+        turn.next_cell()
         if cell.id in ids:
             place = f"{ids.index(cell.id) + 1}/{len(ids)}"
-            progress(f"{case}: {time.monotonic() - began:4.0f} s  cell {place} {cell.id}")
+            name = cell.metadata.get("repeats", cell.id)
+            progress(f"{case}: {turn.seconds():4.0f} s  cell {place} {name}")
 
-    with guarded_kernel(project.package, timeout) as kernel:
-        notebook, crash = _execute(source, parameters, kernel, announce)
-        seconds = round(time.monotonic() - began, 1)
-        environment = kernel.evaluate("__import__('helpers.machine').machine.snapshot()")
-        used = kernel.evaluate("list(__import__('sys').modules)") or digests
+    with tempfile.TemporaryDirectory() as folder:
+        observer, turn = Observer(source, Path(folder)), Turn(turns, Path(folder))
+        guard = guarded_kernel(project.package, timeout, Path(folder), turn.seconds)
+        with turn.taken(), guard as kernel:
+            notebook, crash = _execute(planned, parameters, kernel, announce)
+            observer.reach(None)
+            seconds = round(turn.seconds(), 1)
+            environment = kernel.evaluate("__import__('helpers.machine').machine.snapshot()")
+            # The kernel is about to be killed, so its temporary folders must go now.
+            kernel.evaluate("__import__('weakref').finalize._exitfunc()")
     if kernel.stopped:
         crash = f"{kernel.stopped} after {seconds:.0f} s"
-    problem = _problem(notebook, crash) or _unsound_claim(notebook, pinned or {})
+    differs = take_repeats(notebook, observer)
+    problem = _problem(notebook, "" if differs and _finished(notebook) else crash)
+    problem = problem or differs or unsound_claim(notebook, pinned or {})
+    observer.store_data(notebook)
+    keep_widgets(notebook, state_of(notebook))
+    used = [observer.used_by(list(filter(kind, notebook.cells))) for kind in (measures, presents)]
     notebook.metadata.casebook = {
         "format": FORMAT,
         "case": case,
@@ -66,7 +89,8 @@ def run_case(
         "seconds": seconds,
         "parameters": parameters,
         "environment": environment or machine.installation(),
-        "modules": {name: digest for name, digest in digests.items() if name in used},
+        "cells_with_data": [cell.id for cell in code_cells(notebook) if data_of(cell)],
+        "basis": basis_of(steps_of(source, package), package, *used),
     }
     scrub(notebook, project.root, parameters.values())
     write_notebook(notebook, out / f"{case}.ipynb")
@@ -128,7 +152,12 @@ def _problem(notebook: NotebookNode, crash: str) -> str:
     return f"cell {skipped[0]}: was not executed" if skipped else ""
 
 
-def _unsound_claim(notebook: NotebookNode, pinned: Mapping[str, str]) -> str:
+def _finished(notebook: NotebookNode) -> bool:
+    return all(cell.execution_count for cell in code_cells(notebook) if cell.source.strip())
+
+
+def unsound_claim(notebook: NotebookNode, pinned: Mapping[str, str]) -> str:
+    """The first claim that fails a run without stopping it. Empty if there is none."""
     seen = set()
     for cell in notebook.cells:
         for claim in claims_in(cell):

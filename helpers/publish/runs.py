@@ -2,6 +2,7 @@
 
 import ast
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -9,13 +10,19 @@ from typing import Any, Self
 from nbformat import NotebookNode
 
 from helpers.errors import InputError
+from helpers.publish.cells import code_cells, inputs_of, presents, statements_of
 from helpers.publish.fingerprint import code_of, module_digests
+from helpers.publish.observer import data_of
 from helpers.publish.project import Project, read_notebook
+from helpers.publish.staleness.basis import changed_cell, changed_helpers, difference, worded_id
+from helpers.publish.staleness.definitions import Package
+from helpers.publish.staleness.measured_code import steps_of
+from helpers.publish.staleness.syntax import bound_by
 
-FORMAT = 1
+FORMAT = 2
 FIELDS = {
     **dict.fromkeys(["case", "status", "problem", "date"], str),
-    **dict.fromkeys(["environment", "parameters", "modules"], dict),
+    **dict.fromkeys(["environment", "parameters"], dict),
     "seconds": int | float,
 }
 CLAIM_FIELDS = {
@@ -23,7 +30,23 @@ CLAIM_FIELDS = {
     **dict.fromkeys(["needs", "depends_on", "version"], str | None),
     "value": object,
 }
+MOST_NAMED = 5
 STATUSES = ("held", "not reproduced", "not run", "failed")
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What has changed since a run: in the notebook's own measuring code, and in `helpers`."""
+
+    cell: str | None
+    helpers: list[str]
+
+    def __str__(self) -> str:
+        if self.cell or not self.helpers:
+            return self.cell or ""
+        names, more = self.helpers[:MOST_NAMED], len(self.helpers) - MOST_NAMED
+        *others, last = [*names, f"{more} more"] if more > 0 else names
+        return f"{', '.join(others)} and {last} have changed" if others else f"{last} has changed"
 
 
 @dataclass(frozen=True)
@@ -38,15 +61,23 @@ class Run:
         facts = notebook.metadata.get("casebook")
         if not isinstance(facts, dict) or "format" not in facts:
             raise InputError(f"{path}: not written by `casebook run`")
-        if facts["format"] != FORMAT:
-            raise InputError(f"{path}: has format {facts['format']}; this release reads {FORMAT}")
-        for field, kind in FIELDS.items():
+        if facts["format"] not in (1, FORMAT):
+            known = f"this release reads 1 and {FORMAT}"
+            raise InputError(f"{path}: has format {facts['format']}; {known}")
+        if facts["format"] == FORMAT and not _is_basis(facts.get("basis"), notebook):
+            raise InputError(f"{path}: its metadata has no valid 'basis'")
+        own = {"modules": dict} if facts["format"] == 1 else {"cells_with_data": list}
+        for field, kind in (FIELDS | own).items():
             if not isinstance(facts.get(field), kind):
                 raise InputError(f"{path}: its metadata has no valid {field!r}")
         packages, card = facts["environment"].get("packages", {}), facts["environment"].get("card")
         if not isinstance(packages, dict) or not isinstance(card, str | None):
             raise InputError(f"{path}: its metadata has no valid 'environment'")
         for cell in notebook.cells:
+            if cell.id in facts.get("cells_with_data", []) and "casebook" not in cell.metadata:
+                raise InputError(
+                    f"{path}: cell {cell.id} has lost its data, which was in its metadata"
+                )
             if damage := _damage(cell, passed=facts["status"] == "passed"):
                 raise InputError(f"{path}: cell {cell.id} {damage}")
         return cls(notebook)
@@ -65,6 +96,11 @@ class Run:
         return bool(self.facts.status == "passed")
 
     @property
+    def has_data(self) -> bool:
+        """False for format 1, which holds only outputs."""
+        return bool(self.facts.format > 1)
+
+    @property
     def card(self) -> str | None:
         """The GPU's name, or None for a run on a CPU."""
         return self.facts.environment.get("card")
@@ -78,23 +114,54 @@ class Run:
         counts = Counter(claim["status"] for claim in self.claims.values())
         return ", ".join(f"{counts[s]} {s}" for s in STATUSES if counts[s]) or "no claims"
 
+    def unpresentable(self) -> Iterator[tuple[str, str, str]]:
+        """Each present cell that reads a variable which is not data, with its name and why."""
+        data: dict[str, Any] = {}
+        for cell in code_cells(self.notebook):
+            data |= data_of(cell)
+            if presents(cell):
+                for name in sorted(inputs_of(cell)):
+                    if reason := (data.get(name) or {}).get("left out"):
+                        yield cell.id, name, reason
+                data |= dict.fromkeys(bound_by(statements_of(cell)))
+
     def staleness(self, project: Project, case: str) -> str | None:
         """What has changed since this run, or None if it is current."""
-        then, now = code_of(self.notebook), code_of(project.notebook(case))
-        old, new = ([code for _, code in cells] for cells in (then, now))
-        if old != new:  # ids do not count, as some editors replace them
-            changed = [id for id, code in now + then if old.count(code) != new.count(code)]
-            return f"cell {changed[0]} has changed" if changed else "the cells are in another order"
-        modules = module_digests(project.package)
-        for name, digest in self.facts.modules.items():
-            if modules.get(name) != digest:
-                return f"{name} has changed"
-        return None
+        return str(self.changes(project, case)) or None
+
+    def changes(self, project: Project, case: str) -> Changes:
+        source = project.notebook(case)
+        if not self.has_data:
+            now = module_digests(project.package)
+            modules = [name for name, code in self.facts.modules.items() if now.get(name) != code]
+            return Changes(difference(code_of(self.notebook), code_of(source)), modules)
+        package = Package(project.package)
+        steps = steps_of(source, package)
+        if cell := changed_cell(self.facts.basis, steps):
+            return Changes(cell, [])
+        return Changes(
+            None, list(map(worded_id, changed_helpers(self.facts.basis, steps, package)))
+        )
 
 
 def claims_in(cell: NotebookNode) -> list[Any]:
     stored = (output.get("metadata", {}).get("casebook", {}) for output in cell.get("outputs", []))
     return [entry["claim"] for entry in stored if "claim" in entry]
+
+
+def _is_basis(basis: Any, notebook: NotebookNode) -> bool:
+    try:
+        entries = [*basis["steps"], *basis["helpers"].values()]
+        ids = {cell.id for cell in notebook.cells}
+        return all(step["cell"] in ids and "whole" in step for step in basis["steps"]) and all(
+            isinstance(entry["code"], str)
+            and all(
+                isinstance(id, str) for id in [*entry["uses"].values(), *entry.get("members", [])]
+            )
+            for entry in entries
+        )
+    except (KeyError, TypeError, AttributeError):
+        return False
 
 
 def _damage(cell: NotebookNode, passed: bool) -> str:
@@ -103,6 +170,12 @@ def _damage(cell: NotebookNode, passed: bool) -> str:
         claims = claims_in(cell)
     except TypeError:
         return "has a damaged claim"
+    try:
+        entries = [entry for entry in data_of(cell).values() if entry is not None]
+        if not all(entry.keys() in ({"value"}, {"left out"}) for entry in entries):
+            return "has damaged data"
+    except (ValueError, TypeError, AttributeError):
+        return "has damaged data"
     for claim in claims:
         for field, kind in CLAIM_FIELDS.items():
             valid = isinstance(claim, dict) and field in claim and isinstance(claim[field], kind)

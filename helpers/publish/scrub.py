@@ -13,7 +13,7 @@ from helpers.publish.project import tags
 
 
 def scrub(notebook: NotebookNode, root: Path, parameters: Iterable[Any]) -> None:
-    """Shorten the paths in outputs and metadata. The notebook's own cells are left alone."""
+    """Shorten the paths in outputs, data and metadata. The notebook's own cells are left alone."""
     short = {tempfile.gettempdir(): "<tmp>", str(Path.home()): "~", sys.prefix: "<python>"}
     short |= {entry: "<site>" for entry in sys.path if entry}
     short |= {str(Path.cwd()): ".", str(root): "."}
@@ -38,5 +38,7 @@ def scrub(notebook: NotebookNode, root: Path, parameters: Iterable[Any]) -> None
     for cell in notebook.cells:
         if "outputs" in cell:
             cell.outputs = clean(cell.outputs)
+        if "casebook" in cell.metadata:
+            cell.metadata.casebook = clean(cell.metadata.casebook)
         if "injected-parameters" in tags(cell):
             cell.source = clean(cell.source)

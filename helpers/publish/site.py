@@ -12,8 +12,11 @@ import yaml
 from helpers.errors import Failure, InputError
 from helpers.publish import destination, records, vendor
 from helpers.publish.authoring import with_cases
-from helpers.publish.kernel import importing
+from helpers.publish.jupyter_kernel import importing
+from helpers.publish.listings import MARKER as TABLE
+from helpers.publish.listings import summary_of, table_of
 from helpers.publish.pages import page
+from helpers.publish.presenting import presented
 from helpers.publish.project import Project, copy_tree, write_notebook
 from helpers.publish.runner import run_case
 from helpers.publish.runs import Run
@@ -41,7 +44,7 @@ def _chapter(project: Project, case: str, want_fresh: bool) -> Chapter:
     fresh = Run.find(project.runs, case)
     if fresh and fresh.staleness(project, case):
         fresh = None
-    if fresh is None and (want_fresh or trouble or record is None):
+    if fresh is None and (want_fresh or not records.can_be_shown(project, case, record, trouble)):
         if lacking := project.lacks(case):
             raise InputError(
                 f"{case}: its page needs a run, and that needs {' and '.join(lacking)}"
@@ -55,22 +58,46 @@ def _chapter(project: Project, case: str, want_fresh: bool) -> Chapter:
     return Chapter(case, record, trouble, fresh)
 
 
+def _shown(project: Project, chapter: Chapter, want_fresh: bool) -> Run:
+    case, record, trouble, fresh = chapter
+    run = (
+        record if not want_fresh and records.can_be_shown(project, case, record, trouble) else fresh
+    )
+    assert run is not None
+    return run
+
+
+def _warning(project: Project, chapter: Chapter, from_record: bool) -> str | None:
+    if not chapter.trouble:
+        return None
+    opening = f"This chapter's {records.kind_of(project, chapter.case)} is {chapter.trouble}."
+    if from_record:
+        return f"{opening} The outputs below are the record's, and a new run may give others."
+    return (
+        f"{opening} The outputs below are from a fresh run on the machine that built the site, "
+        "and the text may describe results that it lacks."
+    )
+
+
 def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: Path) -> None:
     copy_tree(project.root / "book", stage, "recorded")
     contents = with_cases(project.root / "book" / "_toc.yml", project.cases())
     (stage / "_toc.yml").write_bytes(contents)
-    for case, record, trouble, fresh in chapters:
-        shown = fresh if want_fresh or trouble or record is None else record
-        assert shown is not None
-        warning = trouble and (
-            f"This chapter's GPU record is {trouble}. The outputs below are from a fresh run on "
-            "the machine that built the site, and the text may describe results that it lacks."
-        )
-        source = project.notebook(case)
-        write_notebook(page(source, shown, fresh, warning), stage / "chapters" / f"{case}.ipynb")
+    chapters = sorted(chapters, key=lambda one: contents.find(f"chapters/{one.case}".encode()))
+    shown = presented(project, {one.case: _shown(project, one, want_fresh) for one in chapters})
+    summaries = {}
+    for number, chapter in enumerate(chapters):
+        case, source = chapter.case, project.notebook(chapter.case)
+        from_record = _shown(project, chapter, want_fresh) is chapter.record
+        warning = _warning(project, chapter, from_record)
+        joined = page(source, shown[case], chapter.fresh, warning)
+        write_notebook(joined, stage / "chapters" / f"{case}.ipynb")
         write_notebook(source, stage / "downloads" / f"{case}.ipynb")
-    in_order = sorted(chapters, key=lambda one: contents.find(f"chapters/{one.case}".encode()))
-    (stage / "status.md").write_text(status_page(in_order), encoding="utf-8")
+        summaries[case] = summary_of(source)
+        chapters[number] = chapter._replace(**{"record" if from_record else "fresh": shown[case]})  # type: ignore[arg-type]
+    (stage / "status.md").write_text(status_page(chapters), encoding="utf-8")
+    if (index := stage / "index.md").exists():
+        index.write_bytes(index.read_bytes().replace(TABLE.encode(), table_of(summaries).encode()))
 
     config = yaml.safe_load((project.root / "_config.yml").read_bytes())
     cache, static = project.output / "vendor", stage / "assets"

@@ -21,24 +21,25 @@ def status_page(chapters: Sequence[Chapter]) -> str:
     lines = [
         "# Status of every claim",
         "",
-        "Each chapter's GPU record stands beside a fresh run on the machine that built this site.",
+        "Each chapter's record stands beside a fresh run on the machine that built this site.",
         "A CPU runs a smaller problem, so its values differ. The manual says",
         "[what each status means](manual/claims.md).",
     ]
     for case, record, trouble, fresh in chapters:
-        recorded = provenance(record) if record else "" if trouble else "none is needed."
+        recorded = provenance(record) if record else "" if trouble else "there is none."
         recorded += f" **It is {literal(trouble)}.**" if trouble else ""
         lines += [
             f"\n## {literal(case)}\n",
             f"{{doc}}`chapters/{case}`\n",
-            f"- GPU record: {recorded}",
+            f"- Record: {recorded}",
             f"- Fresh run: {provenance(fresh) if fresh else 'none of the current code.'}\n",
         ]
-        runs = {"GPU record": record, "Fresh run": fresh}
+        runs = {"Record": record, "Fresh run": fresh}
         columns = {head: run.claims for head, run in runs.items() if run and run.claims}
         if columns:
             lines += [f"| Claim | {' | '.join(columns)} |", "|---" * (len(columns) + 1) + "|"]
-        for id, claim in {id: c for claims in columns.values() for id, c in claims.items()}.items():
+        worded_by = [*columns.values(), *list(columns.values())[:1]]  # the first has today's words
+        for id, claim in {id: c for claims in worded_by for id, c in claims.items()}.items():
             results = " | ".join(_result(claims.get(id)) for claims in columns.values())
             lines.append(f"| **{literal(id)}**<br>{literal(claim['sentence'])} | {results} |")
     return "\n".join(lines) + "\n"

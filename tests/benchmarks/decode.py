@@ -10,7 +10,7 @@ from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 
 from helpers import compare
 from helpers.checkpoints.fp4 import encode
-from helpers.numerics.timing import time_calls
+from helpers.performance.timing import time_calls
 
 SIZE, FLOAT = 4096, torch.float32
 weight = encode(torch.randn(SIZE, SIZE))

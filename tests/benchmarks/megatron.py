@@ -3,12 +3,12 @@
 import tempfile
 from pathlib import Path
 
-from helpers.chapter.mamba import import_mamba
-from helpers.checkpoints.megatron.geometry import Geometry
-from helpers.checkpoints.megatron.loader import load_megatron
-from helpers.checkpoints.megatron.pins import sha256_of
-from helpers.checkpoints.megatron.seeded import seeded_weights, write_checkpoint
-from helpers.numerics.memory import host_peak_of
+from helpers.performance.memory import host_peak_of
+from helpers.systems.mamba2.library import import_mamba
+from helpers.systems.mamba2.megatron.geometry import Geometry
+from helpers.systems.mamba2.megatron.loader import load_megatron
+from helpers.systems.mamba2.megatron.pins import sha256_of
+from helpers.systems.mamba2.megatron.seeded import seeded_weights, write_checkpoint
 
 import_mamba("cpu")
 geometry = Geometry(layers=3, vocab_size=32000)

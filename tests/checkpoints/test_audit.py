@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from helpers.checkpoints.audit import audit
 from helpers.checkpoints.reader import INDEX
 from helpers.checkpoints.shards import Entry
-from helpers.checkpoints.v4_samples import MODELOPT_EXPORT
 from helpers.cli import main
+from helpers.systems.deepseek_v4.samples import MODELOPT_EXPORT
 
 LAYER = "model.layers.0"
 DOWN, KEY = f"{LAYER}.mlp.down_proj", f"{LAYER}.self_attn.k_proj"

@@ -33,7 +33,7 @@ from transformers import (
 )
 
 FIXTURES = Path(__file__).with_name("fixtures")
-SAMPLE = Path(__file__).parents[2] / "helpers/checkpoints/samples/deepseek-v4-nvfp4"
+SAMPLE = Path(__file__).parents[2] / "helpers/systems/deepseek_v4/exports/deepseek-v4-nvfp4"
 MODULE = "model.layers.0.mlp.down_proj"
 TOKENS = torch.randint(32, (4, 160), generator=torch.Generator().manual_seed(0))
 

@@ -11,10 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig
 
 from helpers import compare, machine
-from helpers.chapter import mamba
 from helpers.checkpoints import fp4
-from helpers.kernels import eagle3, w4a16
-from helpers.references import eagle3 as reference
+from helpers.systems.deepseek_v4 import w4a16
+from helpers.systems.eagle3 import attention as eagle3
+from helpers.systems.eagle3 import dense_oracle as reference
+from helpers.systems.mamba2 import library as mamba
 
 
 def eagle3_on(backend, dim):

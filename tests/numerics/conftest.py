@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers.pytorch_utils import Conv1D
 
-from helpers.chapter.hub import pretrained, tokenizer_of
+from helpers.checkpoints.pretrained import pretrained, tokenizer_of
 
 MODELS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 TEXTS = [

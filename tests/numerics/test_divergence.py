@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from helpers import first_divergence
-from helpers.numerics.tracing import Run, Trace
+from helpers.numerics.divergence.tracing import Run, Trace
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 

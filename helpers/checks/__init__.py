@@ -1,0 +1,1 @@
+"""Whole verdicts, built from the tools in `numerics`."""

@@ -1,1 +1,0 @@
-"""The fixes that the chapters end with, ready to import."""

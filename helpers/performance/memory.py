@@ -1,0 +1,101 @@
+"""How much memory a call takes."""
+
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from helpers import machine
+from helpers.performance.exclusive import alone
+
+T = TypeVar("T")
+
+
+def allocated() -> int | None:
+    """The bytes in live GPU tensors, or None if this process has not used a GPU."""
+    return torch.cuda.memory_allocated() if torch.cuda.is_initialized() else None
+
+
+def peak_of(call: Callable[[], Any]) -> int | None:
+    """Run `call`. The most GPU memory that it held at once, beyond what was live before it."""
+    alone()
+    if (before := allocated()) is None:
+        call()
+        return None
+    machine.peaks["gpu"] = max(machine.peaks["gpu"], torch.cuda.max_memory_allocated())
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def live_at_peak(call: Callable[[], Any]) -> list[int]:
+    """Run `call`. The bytes of each GPU allocation of its own that was live at its peak."""
+    alone()
+    torch.cuda.memory._record_memory_history(context=None, clear_history=True)
+    try:
+        call()
+        events = torch.cuda.memory._snapshot()["device_traces"][torch.cuda.current_device()]
+    finally:
+        torch.cuda.memory._record_memory_history(None)
+    return fullest_moment(events)
+
+
+def fullest_moment(events: Iterable[Mapping[str, Any]]) -> list[int]:
+    """The sizes that were live at the highest point of the allocator's history."""
+    live: dict[int, int] = {}
+    fullest: list[int] = []
+    for event in events:
+        if event["action"] == "free_completed":
+            live.pop(event["addr"], None)
+        elif event["action"] == "alloc":
+            live[event["addr"]] = event["size"]
+            fullest = max(fullest, list(live.values()), key=sum)
+    return fullest
+
+
+@contextmanager
+def expandable_segments() -> Iterator[None]:
+    """Let PyTorch's allocator hand back the gaps between its blocks, which it otherwise keeps."""
+    usual = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    release()
+    torch._C._accelerator_setAllocatorSettings(f"{usual},expandable_segments:True".lstrip(","))
+    try:
+        yield
+    finally:
+        release()
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:False,{usual}".rstrip(","))
+
+
+def host_peak_of(call: Callable[[], T]) -> tuple[T, int]:
+    """The call's result, and the most resident memory that it added, sampled every 2 ms."""
+    alone()
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.002):
+            samples.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        return call(), max(*samples, process.memory_info().rss) - samples[0]
+    finally:
+        done.set()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    said = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def release() -> None:
+    """Give back what a finished or failed call left in the allocator."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -1,0 +1,183 @@
+"""A notebook's variables as JSON, and back. Nothing in the JSON is ever executed."""
+
+import base64
+import dataclasses
+import math
+import sys
+from collections import Counter, namedtuple
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+class NotData(ValueError):
+    """A value cannot go in a record. The message says why."""
+
+
+def encode(value: Any, limit: int, is_secret: Callable[[str], bool] = lambda _: False) -> Any:
+    """The value as strict JSON of about `limit` bytes at most. Tensors move to the CPU."""
+    try:
+        return _Encoder(limit, is_secret).encode(value)
+    except RecursionError:
+        raise NotData("it contains itself") from None
+
+
+class _Encoder:
+    def __init__(self, limit: int, is_secret: Callable[[str], bool]) -> None:
+        self.is_secret = is_secret
+        self.limit = self.left = limit
+
+    def spend(self, size: int) -> None:
+        self.left -= size
+        if self.left < 0:
+            raise NotData(f"it is larger than {self.limit:,} bytes")
+
+    def encode(self, value: Any) -> Any:
+        self.spend(8)
+        kind, torch, numpy = type(value), sys.modules.get("torch"), sys.modules.get("numpy")
+        if numpy and isinstance(value, numpy.ndarray | numpy.generic):
+            return self._array(value, numpy)
+        if torch and isinstance(value, torch.Tensor):
+            return self._tensor(value, torch)
+        if torch and isinstance(value, torch.dtype | torch.device):
+            return {kind.__name__: str(value).removeprefix("torch.")}
+        if value is None or kind in (bool, int):
+            return value
+        if isinstance(value, float):
+            return float(value) if math.isfinite(value) else {"float": str(value)}
+        if isinstance(value, str):
+            self.spend(len(value))
+            if self.is_secret(value):
+                raise NotData("it seems to hold a password or an access token")
+            return str(value)
+        if isinstance(value, bytes):
+            return {"bytes": self._text(value)}
+        if isinstance(value, complex):
+            return {"complex": self.encode([value.real, value.imag])}
+        if isinstance(value, range | slice):
+            return {kind.__name__: self.encode([value.start, value.stop, value.step])}
+        if isinstance(value, BaseException):
+            return {"error": kind.__name__, "message": self.encode(str(value))}
+        if (fields := _fields_of(value)) is not None:
+            state = {name: self.encode(getattr(value, name)) for name in fields}
+            shape = "named tuple" if isinstance(value, tuple) else "object"
+            return {shape: kind.__name__, "module": kind.__module__, "fields": list(state.items())}
+        return self._collection(value)
+
+    def _collection(self, value: Any) -> Any:
+        if isinstance(value, dict) or type(value).__name__ == "mappingproxy":
+            pairs = [[self.encode(key), self.encode(item)] for key, item in value.items()]
+            return {"counter" if isinstance(value, Counter) else "dict": pairs}
+        if isinstance(value, list):
+            return [self.encode(item) for item in value]
+        for name, kind in COLLECTIONS.items():
+            if isinstance(value, kind):
+                items = [self.encode(item) for item in value]
+                return {name: items if kind is tuple else sorted(items, key=repr)}
+        raise NotData(f"a {type(value).__name__} is not data")
+
+    def _array(self, array: Any, numpy: Any) -> Any:
+        if array.dtype.kind not in "biufcU":
+            raise NotData(f"an array of {array.dtype} is not data")
+        if array.nbytes > self.left:
+            self.spend(array.nbytes)
+        kind = "scalar" if isinstance(array, numpy.generic) else "array"
+        return {kind: array.dtype.str, "shape": array.shape, "bytes": self._text(array.tobytes())}
+
+    def _tensor(self, tensor: Any, torch: Any) -> Any:
+        if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
+            raise NotData("only a dense tensor with values is data")
+        if tensor.nbytes > self.left:
+            self.spend(tensor.nbytes)
+        flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+        flat.view(tensor.shape).copy_(tensor.detach())
+        content = self._text(flat.view(torch.uint8).numpy().tobytes() if len(flat) else b"")
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return {"tensor": dtype, "shape": list(tensor.shape), "bytes": content}
+
+    def _text(self, content: bytes) -> str:
+        self.spend(len(content))
+        return base64.urlsafe_b64encode(content).decode()  # with no "/", it looks like no path
+
+
+def _fields_of(value: Any) -> list[str] | None:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [field.name for field in dataclasses.fields(value)]
+    if isinstance(value, SimpleNamespace):
+        return list(vars(value))
+    return list(value._fields) if isinstance(value, tuple) and hasattr(value, "_fields") else None
+
+
+def decode(stored: Any, find_class: Callable[[str, str], type | None]) -> Any:
+    """The value again. `find_class(module, name)` gives a result's class, if it is a known one."""
+
+    def again(part: Any) -> Any:
+        return decode(part, find_class)
+
+    match stored:
+        case list():
+            return [again(item) for item in stored]
+        case {"dict": pairs} | {"counter": pairs}:
+            items = {again(key): again(item) for key, item in pairs}
+            return Counter(items) if "counter" in stored else items
+        case {"tuple": parts} | {"set": parts} | {"frozenset": parts}:
+            return COLLECTIONS[next(iter(stored))](again(parts))
+        case {"float": text}:
+            return float(text)
+        case {"complex": parts}:
+            return complex(*again(parts))
+        case {"range": parts} | {"slice": parts}:
+            return (range if "range" in stored else slice)(*again(parts))
+        case {"error": str(name), "message": message}:
+            return type(name, (Exception,), {})(message)
+        case {"object": name, "fields": pairs} | {"named tuple": name, "fields": pairs}:
+            fields = {field: again(item) for field, item in pairs}
+            return _rebuilt(find_class(stored["module"], name), name, fields, "object" in stored)
+        case {"array": _} | {"scalar": _}:
+            return _array(stored)
+        case {"tensor": _} | {"dtype": _} | {"device": _}:
+            return _from_torch(stored)
+        case {"bytes": text}:
+            return base64.urlsafe_b64decode(text)
+        case dict():
+            raise NotData(f"no kind of data has the keys {', '.join(stored)}")
+    return stored
+
+
+def _rebuilt(kind: Any, name: str, fields: dict[str, Any], is_object: bool) -> Any:
+    """An instance of its own class if that can hold these fields, or else just the fields."""
+    if not is_object:
+        fits = getattr(kind, "_fields", None) == tuple(fields)
+        return tuple.__new__(kind if fits else namedtuple(name, fields), fields.values())
+    if not dataclasses.is_dataclass(kind):
+        return SimpleNamespace(**fields)
+    instance: Any = object.__new__(kind)  # type: ignore[arg-type]
+    for field, value in fields.items():
+        object.__setattr__(instance, field, value)
+    return instance
+
+
+def _array(stored: Mapping[str, Any]) -> Any:
+    import numpy
+
+    content = bytearray(base64.urlsafe_b64decode(stored["bytes"]))
+    dtype = stored.get("array") or stored["scalar"]
+    array = numpy.frombuffer(content, dtype).reshape(stored["shape"])
+    return array[()] if "scalar" in stored else array
+
+
+def _from_torch(stored: Mapping[str, Any]) -> Any:
+    import torch
+
+    if "device" in stored:
+        return torch.device(stored["device"])
+    name = stored.get("tensor") or stored["dtype"]
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise NotData(f"this torch has no dtype {name}")
+    if "dtype" in stored:
+        return dtype
+    if content := bytearray(base64.urlsafe_b64decode(stored["bytes"])):
+        return torch.frombuffer(content, dtype=torch.uint8).view(dtype).reshape(stored["shape"])
+    return torch.empty(0, dtype=dtype).reshape(stored["shape"])

@@ -1,0 +1,1 @@
+"""What code a run's measurements rest on, and whether that code has changed since."""

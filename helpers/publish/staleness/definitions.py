@@ -1,0 +1,150 @@
+"""The functions, classes and constants of `helpers`, read from its source and never imported."""
+
+import ast
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property, partial
+from pathlib import Path
+
+from helpers.aliases import EMPTIED, home_of
+from helpers.publish.staleness import syntax
+from helpers.publish.staleness.syntax import FUNCTIONS, Reading, Target
+from helpers.usage import MODULE
+
+MOST_HOPS = 20  # of one import through another
+
+
+class Module:
+    """One file. `statements` has those that make each name; a method's name is `Class.method`."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        try:
+            body = ast.parse(path.read_bytes()).body
+        except (SyntaxError, ValueError):  # then nothing in it is as it was
+            body = []
+        package = name if path.name == "__init__.py" else name.rpartition(".")[0]
+        self.imports = syntax.imports_in(body, package)
+        self.statements: dict[str, list[ast.stmt]] = defaultdict(list, {MODULE: []})
+        for node in (node for tree in body for node in ast.walk(tree)):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = package.rsplit(".", node.level - 1)[0]
+                node.module, node.level = ".".join(filter(None, [base, node.module])), 0
+        own = syntax.bound_by(body)
+        for statement in body:
+            if isinstance(statement, ast.ClassDef):
+                self._add_class(statement, statement.name)
+            elif not syntax.is_inert(statement):
+                names = syntax.bound_by([statement]) | (syntax.altered_by([statement]) & own)
+                compound = isinstance(statement, ast.If | ast.For | ast.While | ast.With | ast.Try)
+                for made in names | ({MODULE} if compound or not names else set()):
+                    self.statements[made].append(statement)
+
+    def _add_class(self, node: ast.ClassDef, name: str) -> None:
+        shell = copy.copy(node)
+        shell.body = []
+        for part in node.body:
+            if isinstance(part, FUNCTIONS):
+                self.statements[f"{name}.{part.name}"].append(part)
+            elif isinstance(part, ast.ClassDef):
+                self._add_class(part, f"{name}.{part.name}")
+            else:
+                vars(part)["is_field"] = True  # so that `x: int` counts, as in a dataclass
+                shell.body.append(part)
+        self.statements[name].append(shell)
+
+
+class Definition:
+    """Its id is `module:name`."""
+
+    def __init__(self, package: "Package", id: str) -> None:
+        self.package, self.id = package, id
+        self.module, _, self.name = id.partition(":")
+        self.statements = package.modules[self.module].statements[self.name]
+
+    @cached_property
+    def reading(self) -> Reading:
+        return Reading(self.statements, partial(self.package.resolve_in, self.module))
+
+    @property
+    def is_function(self) -> bool:
+        return bool(self.statements) and all(isinstance(s, FUNCTIONS) for s in self.statements)
+
+    @property
+    def members(self) -> list[str]:
+        """The names of a class's methods."""
+        names = (n.rpartition(".") for n in self.package.modules[self.module].statements)
+        return [last for owner, _, last in names if owner == self.name]
+
+
+class Package:
+    """Every module under a `helpers` folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.modules: dict[str, Module] = {}
+        self._definitions: dict[str, Definition] = {}
+        self._folders = {"helpers", *EMPTIED}
+        for path in sorted(folder.rglob("[!.]*.py")):
+            parts = ("helpers", *path.relative_to(folder).with_suffix("").parts)
+            name = ".".join(parts).removesuffix(".__init__")
+            self._folders |= {".".join(parts[:end]) for end in range(1, len(parts))}
+            if path.is_file():
+                self.modules[name] = Module(name, path)
+
+    def get(self, id: str) -> Definition | None:
+        module, _, name = id.partition(":")
+        if module not in self.modules or name not in self.modules[module].statements:
+            return None
+        return self._definitions.setdefault(id, Definition(self, id))
+
+    def named(self, name: str) -> Iterator[Definition]:
+        """Every definition with this name, wherever it is."""
+        return filter(None, (self.get(f"{module}:{name}") for module in self.modules))
+
+    def resolve_in(self, module: str, path: str, imported: bool) -> Target:
+        """What a dotted name means in a module."""
+        root = path.partition(".")[0]
+        if not imported and root in self.modules[module].statements:
+            return Target(path, f"{module}:{root}")
+        return self.resolve_with(self.modules[module].imports, path, imported)
+
+    def resolve_with(self, imports: Mapping[str, str], path: str, imported: bool) -> Target:
+        """What a dotted name means in code that has these imports."""
+        root, *rest = path.split(".")
+        if imported:
+            return self._follow(path.split("."))
+        if root in imports:
+            return self._follow([*imports[root].split("."), *rest])
+        return self._through_stars(imports, [root, *rest], 0) or Target(path)
+
+    def _follow(self, parts: list[str], hops: int = 0) -> Target:
+        if parts[0] != "helpers" or hops > MOST_HOPS:
+            return Target(".".join(parts))
+        module, rest = "helpers", parts[1:]
+        while rest and self._exists(inner := home_of(f"{module}.{rest[0]}")):
+            module, rest = inner, rest[1:]
+        if not rest:
+            return Target(module.rpartition(".")[2], f"{module}:{MODULE}")
+        imports = self.modules[module].imports if module in self.modules else {}
+        if not self.get(id := f"{module}:{rest[0]}"):
+            if rest[0] in imports:
+                return self._follow([*imports[rest[0]].split("."), *rest[1:]], hops + 1)
+            if found := self._through_stars(imports, rest, hops):
+                return found
+        return Target(".".join(rest), id)
+
+    def _through_stars(
+        self, imports: Mapping[str, str], parts: list[str], hops: int
+    ) -> Target | None:
+        for module in _starred(imports):
+            target = self._follow([*module.split("."), *parts], hops + 1)
+            if target.id and self.get(target.id):
+                return target
+        return None
+
+    def _exists(self, module: str) -> bool:
+        return module in self.modules or module in self._folders
+
+
+def _starred(imports: Mapping[str, str]) -> Iterable[str]:
+    return [module for name, module in reversed(list(imports.items())) if name.endswith("*")]

@@ -1,0 +1,140 @@
+"""The part of a notebook that its measurements and claims rest on."""
+
+import ast
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+from nbformat import NotebookNode
+
+from helpers.publish.cells import INJECTED, code_cells, measures, statements_of
+from helpers.publish.project import tags
+from helpers.publish.staleness import syntax
+from helpers.publish.staleness.definitions import Package
+from helpers.publish.staleness.syntax import Reading, Target
+from helpers.publish.staleness.wording import claim_calls, remove_wording
+
+
+class Step(NamedTuple):
+    """A measuring cell, or one statement of another cell that a claim or a measurement needs."""
+
+    cell: str
+    whole: bool
+    reading: Reading
+
+
+def steps_of(notebook: NotebookNode, package: Package) -> list[Step]:
+    cells = [cell for cell in code_cells(notebook) if INJECTED not in tags(cell)]
+    code = [statements_of(cell) for cell in cells]
+    imports: dict[str, str] = {}
+    for cell, statements in zip(cells, code, strict=True):
+        imports = imports if "exercise" in tags(cell) else syntax.imports_in(statements) | imports
+    names = names_of_claim(notebook)
+    for cell, statements in zip(cells, code, strict=True):
+        for call in claim_calls(statements, names):
+            remove_wording(call, recomputed=not measures(cell) and "exercise" not in tags(cell))
+    kept = _without_unused(_Slice(code, names).of(map(measures, cells)))
+
+    steps: list[Step] = []
+    for cell, everything, statements in zip(cells, code, kept, strict=True):
+        imports = imports | syntax.imports_in(everything)
+        resolve = partial(package.resolve_with, imports)
+        groups = [statements] if measures(cell) else [[one] for one in statements]
+        steps += [Step(cell.id, measures(cell), Reading(group, resolve)) for group in groups]
+    runs = groupby((step for step in steps if step.reading.form), _is_lone_claim)
+    return [  # claims that stand side by side may be put in any order
+        step
+        for claims, run in runs
+        for step in (sorted(run, key=lambda step: step.reading.digest) if claims else run)
+    ]
+
+
+def names_of_claim(notebook: NotebookNode) -> set[str]:
+    imports = syntax.imports_in(s for cell in code_cells(notebook) for s in statements_of(cell))
+    return {"claim"} | {name for name, path in imports.items() if path.endswith(".claim")}
+
+
+class _Slice:
+    """Works backward from the last cell, keeping each statement that sets something wanted."""
+
+    def __init__(self, code: list[list[ast.stmt]], claim_names: set[str]) -> None:
+        self.code, self.claimers = code, set(claim_names)
+        self.wanted: set[str] = set()
+        self.behind: dict[str, set[str]] = defaultdict(set)  # what using a name may also read
+        for statement in (statement for cell in code for statement in cell):
+            reading = _plainly(statement)
+            reached = reading.later.union(*(self.behind[name] for name in reading.now))
+            for name in syntax.bound_by([statement]):
+                self.behind[name] |= reached
+                self.claimers |= {name} if self._claims(statement) else set()
+
+    def of(self, measuring: Iterable[bool]) -> list[list[ast.stmt]]:
+        backward = reversed(list(zip(self.code, measuring, strict=True)))
+        return [self._block(statements, whole) for statements, whole in backward][::-1]
+
+    def _block(self, statements: list[ast.stmt], whole: bool, sure: bool = True) -> list[ast.stmt]:
+        kept: list[ast.stmt] = []
+        for statement in reversed(statements):
+            sets = syntax.bound_by([statement])
+            if not whole and isinstance(statement, ast.If):
+                kept[:0] = self._branches(statement)
+            elif whole or self._claims(statement) or self._is_wanted(statement):
+                if sure and not isinstance(statement, ast.If | ast.Try | ast.While | ast.Match):
+                    self.wanted -= sets
+                self._want(statement)
+                kept.insert(0, statement)
+        return kept
+
+    def _branches(self, statement: ast.If) -> list[ast.stmt]:
+        pruned = ast.If(statement.test, [], [])
+        pruned.orelse = self._block(statement.orelse, whole=False, sure=False)
+        pruned.body = self._block(statement.body, whole=False, sure=False)
+        if not (pruned.body or pruned.orelse or self._is_wanted(statement.test)):
+            return []
+        self._want(statement.test)
+        return [pruned]
+
+    def _claims(self, node: ast.AST) -> bool:
+        reading = _plainly(node)
+        mentioned = reading.now | reading.later | ({"claim"} & reading.attributes)
+        return bool(self.claimers & mentioned)
+
+    def _is_wanted(self, node: ast.AST) -> bool:
+        return bool(self.wanted & (syntax.bound_by([node]) | syntax.altered_by([node])))
+
+    def _want(self, node: ast.AST) -> None:
+        reading = _plainly(node)
+        defines = isinstance(node, syntax.FUNCTIONS)  # its body is read when it is used
+        found, todo = set[str](), list(reading.now if defines else reading.now | reading.later)
+        while todo:
+            if (name := todo.pop()) not in found:
+                found.add(name)
+                todo += self.behind[name]
+        self.wanted |= found
+
+
+def _without_unused(code: list[list[ast.stmt]]) -> list[list[ast.stmt]]:
+    """Leave out each plain function whose name is nowhere else, not even in a string."""
+    forms = [_plainly(statement).form for cell in code for statement in cell]
+    counts = Counter(re.findall(r"\w+", ascii(forms).replace("\\n", " ")))
+
+    def is_unused(node: ast.stmt) -> bool:
+        return (
+            isinstance(node, ast.FunctionDef) and not node.decorator_list and counts[node.name] == 1
+        )
+
+    kept = [[node for node in cell if not is_unused(node)] for cell in code]
+    return code if kept == code else _without_unused(kept)
+
+
+def _is_lone_claim(step: Step) -> bool:
+    return not step.whole and any(use.id.endswith(":claim") for use in step.reading.uses[:1])
+
+
+def _plainly(node: ast.AST) -> Reading:
+    if "plainly" not in vars(node):
+        vars(node)["plainly"] = Reading([node], lambda path, _: Target(path))
+    return vars(node)["plainly"]

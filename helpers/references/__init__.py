@@ -1,1 +1,0 @@
-"""Slow, plain oracles that run in float64."""

@@ -1,0 +1,1 @@
+"""flash-attn's decoder: its split KV cache, and its CUDA graphs."""

@@ -1,0 +1,46 @@
+"""Open a Megatron checkpoint without running anything that it names."""
+
+import argparse
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from helpers.checkpoints.safe_pickle import Refused, load_allowing
+from helpers.errors import InputError
+
+
+class Inert:
+    """Stands in for an object that the loader has no use for. It keeps nothing and does nothing."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+# What a file may name besides tensors and plain containers. Only Namespace is the real thing.
+PASSIVE = {
+    "argparse.Namespace": argparse.Namespace,
+    "megatron.core.enums.ModelType": Inert,
+    "numpy.core.multiarray._reconstruct": Inert,
+    "numpy._core.multiarray._reconstruct": Inert,
+    "numpy.ndarray": Inert,
+    "numpy.dtype": Inert,
+    "numpy.dtypes.UInt32DType": Inert,
+    "_io.BytesIO": Inert,
+}
+
+
+def restricted_load(path: Path) -> Any:
+    """The file's contents, with its tensors mapped from the disk and not read."""
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path}: truncated, or not a zip archive as torch.save writes them")
+    try:
+        return load_allowing(path, [(kind, name) for name, kind in PASSIVE.items()])
+    except Refused as refusal:
+        raise InputError(f"{path}: refused, because it names {refusal.names}") from None
+    except Exception as error:  # a damaged pickle can raise anything
+        lines = str(error).splitlines() or [type(error).__name__]
+        cause = next((line for line in lines if "WeightsUnpickler" in line), lines[0])
+        raise InputError(f"{path}: cannot be read safely: {cause[:200]}") from error

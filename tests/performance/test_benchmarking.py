@@ -1,0 +1,103 @@
+import json
+import math
+
+import pytest
+import torch
+
+from helpers import benchmark
+from helpers.performance import memory, timing
+from helpers.performance.benchmarking import Skip
+
+
+@pytest.fixture
+def costing(monkeypatch):
+    """Contenders that advance a false clock: by `cost` x size, and by 100 more on a first call."""
+    clock = [0.0]
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+
+    def contender(cost, value=1.0, full_from=math.inf, full_on_call=math.inf):
+        def set_up(size):
+            clock[0] += 1000
+            calls = []
+
+            def call():
+                calls.append(1)
+                if size >= full_from or len(calls) >= full_on_call:
+                    raise torch.OutOfMemoryError
+                clock[0] += cost * size + 100 * (len(calls) == 1)
+                return {"y": [torch.full((size,), value)]}
+
+            return call
+
+        return set_up
+
+    return contender
+
+
+def test_set_up_compilation_and_warm_time_are_kept_apart(costing):
+    result = benchmark({"slow": costing(6), "fast": costing(2)}, [1, 5])
+    point = result["fast", 5]
+    assert (point.time.median, point.compilation, point.error, point.peak) == (10, 100, 0, None)
+    assert result.speedup("fast", 1) == 3 and "3.00" in str(result)
+
+
+@pytest.mark.parametrize("value", [1.01, math.nan])
+def test_a_wrong_result_is_not_timed_unless_it_is_meant_to_differ(costing, value):
+    contenders = {"wrong": costing(1, value), "floor": costing(1, 0.0), "right": costing(6)}
+    result = benchmark(contenders, [2], reference="right", unchecked=["floor"])
+    assert (result["wrong", 2].status, result["wrong", 2].time) == ("wrong", None)
+    assert "result['y'][0]" in result["wrong", 2].note and result.speedup("wrong", 2) is None
+    assert result.speedup("floor", 2) == 6
+
+
+def test_missing_points_are_never_given_a_value(costing):
+    def shy(size):
+        raise Skip("not today")
+
+    contenders = {
+        "reference": costing(1, full_from=9),
+        "hungry": costing(1, full_from=3),
+        "later": costing(1, full_on_call=4),
+        "shy": shy,
+        "frugal": costing(1),
+    }
+    result = benchmark(contenders, [1, 3, 9])
+    assert [result["hungry", n].status for n in (1, 3, 9)] == ["ok", *["out of memory"] * 2]
+    assert (result["later", 1].status, result["later", 1].time) == ("out of memory", None)
+    assert (result["shy", 1].status, result["shy", 1].note) == ("skipped", "not today")
+    assert "nothing to check against" in result["frugal", 9].note
+    line = next(line for line in result.plot().axes[0].lines if line.get_label() == "hungry")
+    assert [math.isnan(y) for y in line.get_ydata()] == [False, True, True]
+
+
+def test_a_real_failed_allocation_is_out_of_memory_and_other_errors_are_raised():
+    huge = {"a": lambda size: lambda: torch.empty(size)}
+    assert benchmark(huge, [2**58])["a", 2**58].status == "out of memory"
+    with pytest.raises(RuntimeError, match="negative"):
+        benchmark(huge, [-1])
+
+
+def test_peak_and_retained_memory(monkeypatch):
+    gpu = {"live": 1000, "peak": 9999}
+    monkeypatch.setattr(memory, "allocated", lambda: gpu["live"])
+    monkeypatch.setattr(memory.machine, "peaks", {"gpu": 0})
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: gpu["peak"])
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: gpu.update(peak=0))
+
+    def call():
+        gpu.update(live=1030, peak=max(gpu["peak"], 1530))  # it keeps 30 and borrows 500
+        return torch.ones(1)
+
+    point = benchmark({"a": lambda size: call}, [1])["a", 1]
+    assert (point.peak, point.retained, memory.machine.peaks["gpu"]) == (500, 30, 9999)
+
+
+def test_a_trace_for_each_point(tmp_path):
+    benchmark({"a/b": lambda n: lambda: torch.ones(n).cumsum(0)}, [3], trace=tmp_path)
+    events = json.loads((tmp_path / "a_b-3.json").read_text())["traceEvents"]
+    assert any(event.get("name") == "aten::cumsum" for event in events)
+
+
+def test_a_reference_must_return_something_to_compare():
+    with pytest.raises(ValueError, match="returns no tensor"):
+        benchmark({"a": lambda size: lambda: None}, [1])

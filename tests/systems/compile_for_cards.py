@@ -1,0 +1,83 @@
+"""Call our launchers as if on a card, and compile what they would launch. It needs no GPU.
+
+Usage: compile_for_cards.py CAPABILITY SHARED_BYTES. Triton must not be interpreting, so the test
+runs this in a process of its own. It prints JSON.
+"""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import helpers
+from helpers.checkpoints.fp4 import NVFP4
+from helpers.systems.deepseek_v4 import w4a16
+from helpers.systems.eagle3 import diagonals, rope
+
+
+class OnCard(torch.Tensor):
+    is_cuda = True
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype).as_subclass(OnCard)
+
+
+def launch_everything():
+    """At the chapters' shapes, with every tile."""
+    codes, scales = empty(7168, 8192, dtype=torch.uint8), empty(7168, 1024, dtype=torch.uint8)
+    weight = NVFP4(codes, scales.view(torch.float8_e4m3fn), empty(dtype=torch.float32))
+    for tokens in (8, 16, 32, 64):
+        w4a16.nvfp4_matmul(empty(tokens, 16384), weight)
+
+    q, keys = empty(4, 128, 32, 128), [empty(4, 128, 8, 128)] * 2
+    lse, positions = empty(4, 32, 128, dtype=torch.float32), empty(4, 128, dtype=torch.long)
+    rope.rope(q, positions, empty(64, dtype=torch.float32), 128)
+    for steps in (1, 2):  # the first step takes another branch; later ones repeat one body
+        diagonals.merge(q, keys[:steps], keys[:steps], q, lse, empty(4, dtype=torch.long))
+    diagonals.backward(q, keys, keys, q, lse, q, q)
+
+
+def our_kernels():
+    package = Path(helpers.__file__).parent
+    for path in package.rglob("*.py"):
+        if "@triton.jit" in path.read_text():
+            name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+            members = vars(importlib.import_module(name)).values()
+            yield from (one for one in members if isinstance(one, triton.JITFunction))
+
+
+def pretend(capability, shared_bytes):
+    card = SimpleNamespace(multi_processor_count=80, shared_memory_per_block_optin=shared_bytes)
+    torch.cuda.get_device_properties = lambda device=None: card
+    torch.cuda.get_device_capability = lambda device=None: divmod(capability, 10)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+
+
+if __name__ == "__main__":
+    pretend(*map(int, sys.argv[1:]))
+    run, compiled = triton.JITFunction.run, []
+
+    def compile_only(kernel, *args, **kwargs):
+        compiled.append((kernel, run(kernel, *args, **kwargs | {"warmup": True})))
+
+    triton.JITFunction.run = compile_only
+    launch_everything()
+    reached = "".join(kernel.src for kernel, _ in compiled)
+    launches = [
+        {"name": one.name, "shared": one.metadata.shared, "cubin": len(one.asm["cubin"])}
+        | {"arch": one.metadata.target.arch}
+        for _, one in compiled
+    ]
+    missed = [kernel.__name__ for kernel in our_kernels() if f"{kernel.__name__}(" not in reached]
+    print(json.dumps({"launches": launches, "missed": missed}))
