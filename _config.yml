@@ -28,7 +28,7 @@ sphinx:
     autodoc_default_options: {undoc-members: true}
     autodoc_inherit_docstrings: false
     autodoc_member_order: bysource
-    autodoc_mock_imports: [mamba_ssm]
+    autodoc_mock_imports: [mamba_ssm, transformers]
     autodoc_preserve_defaults: true
     autodoc_typehints: none
     default_role: literal  # docstrings put code in single backticks

@@ -64,7 +64,11 @@ def claim(
     if replay.environment:  # the build takes only the wording from today's notebook
         if id not in replay.claims:
             raise ValueError(f"the run made no claim {id}")
-        stored = replay.claims[id] | {"sentence": sentence, "unit": unit}
+        wording = {"sentence": sentence, "unit": unit}
+        in_order = (
+            {"value": value} if value == replay.claims[id]["value"] else {}
+        )  # JSON sorts keys
+        stored = replay.claims[id] | wording | in_order
     show_claim(stored)
     if stored["status"] == "failed":
         raise ClaimFailed(f"{id}: {sentence} {details(stored)}")

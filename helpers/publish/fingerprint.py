@@ -5,6 +5,7 @@ They ignore comments, docstrings, formatting and the Python version.
 
 import ast
 import hashlib
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,12 @@ def cell_digest(cell: NotebookNode) -> str:
 
 def python_of(cell: NotebookNode) -> str:
     """The cell's code, with IPython's magics turned into calls."""
-    return str(TransformerManager().transform_cell(cell.source))
+    return _without_magics(cell.source)
+
+
+@lru_cache(maxsize=4096)
+def _without_magics(source: str) -> str:
+    return str(TransformerManager().transform_cell(source))
 
 
 def code_of(notebook: NotebookNode) -> list[tuple[str, str]]:

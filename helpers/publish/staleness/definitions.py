@@ -4,7 +4,7 @@ import ast
 import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 from helpers.aliases import EMPTIED, home_of
@@ -18,18 +18,17 @@ MOST_HOPS = 20  # of one import through another
 class Module:
     """One file. `statements` has those that make each name; a method's name is `Class.method`."""
 
-    def __init__(self, name: str, path: Path) -> None:
+    def __init__(self, package: str, source: bytes) -> None:
         try:
-            body = ast.parse(path.read_bytes()).body
+            body = ast.parse(source).body
         except (SyntaxError, ValueError):  # then nothing in it is as it was
             body = []
-        package = name if path.name == "__init__.py" else name.rpartition(".")[0]
-        self.imports = syntax.imports_in(body, package)
         self.statements: dict[str, list[ast.stmt]] = defaultdict(list, {MODULE: []})
-        for node in (node for tree in body for node in ast.walk(tree)):
+        for node in (node for tree in body if b"from ." in source for node in ast.walk(tree)):
             if isinstance(node, ast.ImportFrom) and node.level:
                 base = package.rsplit(".", node.level - 1)[0]
                 node.module, node.level = ".".join(filter(None, [base, node.module])), 0
+        self.imports = syntax.imports_in(body)
         own = syntax.bound_by(body)
         for statement in body:
             if isinstance(statement, ast.ClassDef):
@@ -52,6 +51,9 @@ class Module:
                 vars(part)["is_field"] = True  # so that `x: int` counts, as in a dataclass
                 shell.body.append(part)
         self.statements[name].append(shell)
+
+
+_module = lru_cache(maxsize=1024)(Module)  # every case asks about the same files
 
 
 class Definition:
@@ -89,7 +91,7 @@ class Package:
             name = ".".join(parts).removesuffix(".__init__")
             self._folders |= {".".join(parts[:end]) for end in range(1, len(parts))}
             if path.is_file():
-                self.modules[name] = Module(name, path)
+                self.modules[name] = _module(".".join(parts[:-1]), path.read_bytes())
 
     def get(self, id: str) -> Definition | None:
         module, _, name = id.partition(":")

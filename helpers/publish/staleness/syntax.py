@@ -157,10 +157,11 @@ def dotted(node: ast.AST) -> str | None:
 
 def within(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """These nodes and all below them, but not the insides of functions and the like."""
-    for node in nodes:
-        yield node
-        if not isinstance(node, SCOPES):
-            yield from within(ast.iter_child_nodes(node))
+    todo = list(nodes)[::-1]
+    while todo:
+        yield (node := todo.pop())
+        if not isinstance(node, (*SCOPES, ast.Name, ast.Constant)):
+            todo += list(ast.iter_child_nodes(node))[::-1]
 
 
 def bound_by(nodes: Iterable[ast.AST]) -> set[str]:
@@ -196,7 +197,7 @@ def altered_by(nodes: Iterable[ast.AST]) -> set[str]:
     return names
 
 
-def imports_in(nodes: Iterable[ast.AST], package: str = "") -> dict[str, str]:
+def imports_in(nodes: Iterable[ast.AST]) -> dict[str, str]:
     """The dotted path of each name that is imported. The key of a star import ends in "*"."""
     paths = {}
     for node in within(nodes):
@@ -205,8 +206,7 @@ def imports_in(nodes: Iterable[ast.AST], package: str = "") -> dict[str, str]:
                 top = one.name.partition(".")[0]
                 paths[one.asname or top] = one.name if one.asname else top
         elif isinstance(node, ast.ImportFrom):
-            base = package.rsplit(".", node.level - 1)[0] if node.level else ""
-            module = ".".join(filter(None, [base, node.module]))
+            module = node.module or ""
             for one in node.names:
                 name = f"{module}.*" if one.name == "*" else one.asname or one.name
                 paths[name] = module if one.name == "*" else f"{module}.{one.name}"
