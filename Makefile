@@ -28,7 +28,7 @@ test: lint
 	$(PY) -m pytest -q
 	$(PY) -m helpers run --jobs $(JOBS) --strict --rerun
 	$(PY) -m helpers build
-	$(PY) -m pytest -q -m site
+	$(PY) -m pytest -q -m site -n $(JOBS) --dist worksteal
 
 lint: $(SETUP)
 	$(PY) -m ruff check .

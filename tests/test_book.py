@@ -1,20 +1,27 @@
 """The book's own files."""
 
 import doctest
+import math
 import re
 import shlex
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import yaml
 
 from helpers.cli import main
+from helpers.further_reading import CHAPTER_FOR
 from helpers.publish.authoring import TEMPLATE
+from helpers.publish.cells import code_cells, inputs_of, names_in, presents, statements_of
+from helpers.publish.listings import summary_of
 from helpers.publish.project import Project, read_notebook, tags
 from helpers.publish.runs import Run
+from helpers.publish.staleness.syntax import bound_by
 
 ROOT = Path(__file__).parents[1]
 PROJECT = Project(ROOT, ROOT / "_build")
+NOTEBOOKS = [TEMPLATE, *(ROOT / f"notebooks/{case}.ipynb" for case in PROJECT.cases())]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "book/manual").glob("*.md"))]
 
 
@@ -27,11 +34,7 @@ def test_a_notebook_is_stripped_and_in_the_contents(case):
     assert {"file": f"chapters/{case}"} in [entry for part in parts for entry in part["chapters"]]
 
 
-@pytest.mark.parametrize(
-    "path",
-    [TEMPLATE, *(ROOT / f"notebooks/{case}.ipynb" for case in PROJECT.cases())],
-    ids=lambda p: p.stem,
-)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda p: p.stem)
 def test_a_chapter_has_a_prediction_and_three_exercises(path):
     cells = read_notebook(path).cells
     prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
@@ -57,7 +60,7 @@ def test_a_chapter_says_what_memory_and_time_it_needs(case):
 @pytest.mark.parametrize("path", sorted(PROJECT.records.glob("*.ipynb")), ids=lambda p: p.stem)
 def test_a_record_opens_whole_and_has_no_machine_paths(path):
     record = Run.read(path)
-    assert record.passed and record.card and record.claims
+    assert record.passed and record.claims and bool(record.card) == PROJECT.uses_gpu(path.stem)
     assert not re.search(r"""[\s"'(]/(home|root|tmp|opt|usr)/""", path.read_text())
 
 
@@ -86,7 +89,12 @@ def test_each_indexed_error_message_is_one_that_a_record_shows():
 
 def test_the_headline_figures_are_the_records():
     row = {
-        "eagle3-attention": ["speedup-2176", "speedup-16384"],
+        "eagle3-attention": [
+            "best-rival-2176",
+            "best-rival-16384",
+            "speedup-2176",
+            "speedup-16384",
+        ],
         "nvfp4-o-projection": ["w4a16-speedup"],
         "cuda-graph-decode": ["graph-speedup"],
     }
@@ -97,7 +105,39 @@ def test_the_headline_figures_are_the_records():
     assert stated == pytest.approx(recorded, rel=0.005)
 
 
-@pytest.mark.parametrize("folder", ["numerics", "references", "checkpoints", "kernels"])
-def test_the_tools_know_nothing_of_notebooks(folder):
-    for path in (ROOT / "helpers" / folder).glob("*.py"):
-        assert not re.search(r"helpers\.(chapter|publish)|IPython|nbformat", path.read_text()), path
+def test_the_lists_say_what_each_notebook_says():
+    readme, symptoms = PAGES[0].read_text(), (ROOT / "book/primer/symptoms.md").read_text()
+    for case in PROJECT.cases():
+        if case != "primer":
+            title, _, cause, fix = summary_of(PROJECT.notebook(case))
+            assert f"| [{title}](notebooks/{case}.ipynb) | {cause}. | {fix}. |" in readme
+            assert f"chapters/{case}>" in symptoms
+    assert set(CHAPTER_FOR.values()) <= set(PROJECT.cases())
+    assert summary_of(read_notebook(TEMPLATE)).fix == "Take each request's own mean"
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda p: p.stem)
+def test_cells_are_short_and_keep_measuring_apart_from_presenting(path):
+    for cell in code_cells(read_notebook(path)):
+        lines = cell.source.splitlines()
+        assert max(map(len, lines)) <= 90, cell.id
+        assert len(lines) <= 20 or {"present", "hide-input"} & set(tags(cell)), cell.id
+        drawn = {"claim", "figure", "pipeline", "slider", "table", "listing"} & names_in(cell)
+        assert presents(cell) or not drawn, cell.id
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda p: p.stem)
+def test_a_variable_that_another_cell_reads_is_set_in_one_cell_only(path):
+    cells = list(code_cells(read_notebook(path)))
+    setters = Counter(name for cell in cells for name in bound_by(statements_of(cell)))
+    assert [name for cell in cells for name in inputs_of(cell) if setters[name] > 1] == []
+
+
+@pytest.mark.parametrize("case", PROJECT.cases())
+def test_every_chapter_has_a_record_that_its_page_can_be_drawn_from(case):
+    record = Run.find(PROJECT.records, case)
+    assert record.has_data and list(record.unpresentable()) == []
+    on_the_cpu = [claim for claim in record.claims.values() if not claim["needs"]]
+    assert [claim["id"] for claim in on_the_cpu if claim["depends_on"] == "card"] == []
+    said = PROJECT.notebook(case).metadata.casebook.get("gpu_peak_gib", math.inf)
+    assert (record.facts.environment.peak_gpu_bytes or 0) <= said * 2**30

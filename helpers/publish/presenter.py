@@ -32,7 +32,10 @@ outputs: list[dict[str, Any]] = []  # those of the cell that is running
 
 class Stream:
     def write(self, text: str) -> int:
-        outputs.append({"output_type": "stream", "name": "stdout", "text": text})
+        if outputs and outputs[-1]["output_type"] == "stream":
+            outputs[-1]["text"] += text
+        elif text:
+            outputs.append({"output_type": "stream", "name": "stdout", "text": text})
         return len(text)
 
     def flush(self) -> None:

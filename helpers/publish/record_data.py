@@ -76,7 +76,7 @@ class _Encoder:
             if isinstance(value, kind):
                 items = [self.encode(item) for item in value]
                 return {name: items if kind is tuple else sorted(items, key=repr)}
-        raise NotData(f"a {type(value).__name__} is not data")
+        raise NotData(f"a value of type {type(value).__name__} is not data")
 
     def _array(self, array: Any, numpy: Any) -> Any:
         if array.dtype.kind not in "biufcU":

@@ -101,3 +101,10 @@ def test_a_trace_for_each_point(tmp_path):
 def test_a_reference_must_return_something_to_compare():
     with pytest.raises(ValueError, match="returns no tensor"):
         benchmark({"a": lambda size: lambda: None}, [1])
+
+
+def test_the_fullest_moment_is_not_the_last():
+    steps = [("alloc", 1, 5), ("alloc", 2, 7), ("free_requested", 1, 5), ("alloc", 3, 1)]
+    steps += [("free_completed", 1, 5), ("free_completed", 9, 99), ("alloc", 1, 4)]
+    events = [dict(action=action, addr=address, size=size) for action, address, size in steps]
+    assert memory.fullest_moment(events) == [5, 7, 1]

@@ -47,7 +47,7 @@ class Casebook:
             new_code_cell("from helpers.chapter import *", id="imports"),
         ]
         for id, source in code.items():
-            tags = ["exercise"] if id == "exercise" else []
+            tags = [tag for tag in ("exercise", "present") if id.startswith(tag)]
             cells.append(new_code_cell(source, id=id, metadata={"tags": tags}))
         notebook = new_notebook(
             cells=cells, metadata={"casebook": {"gpu": gpu, "needs": list(needs)}}
@@ -81,6 +81,12 @@ class Casebook:
 @pytest.fixture
 def casebook(tmp_path):
     return Casebook(tmp_path / "a {book}")
+
+
+@pytest.fixture(scope="module")
+def shared_casebook(tmp_path_factory):
+    """One for a whole file of tests, which must each put back what they change."""
+    return Casebook(tmp_path_factory.mktemp("shared") / "book")
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ def primer(tmp_path, monkeypatch):
         shutil.copyfile(ROOT / path, path)
     # The record's own cells are the notebook, so these tests hold even while the real one is stale.
     edit(RECORD, lambda data: None, to=SOURCE)
+    monkeypatch.setattr("helpers.publish.runs.changed_helpers", lambda *_: [])
 
 
 def edit(path, change, to=None):
@@ -34,6 +35,10 @@ def edit(path, change, to=None):
 def a_claim(data):
     outputs = (output for cell in data["cells"] for output in cell.get("outputs", []))
     return next(o["metadata"] for o in outputs if "casebook" in o.get("metadata", {}))
+
+
+def with_data(data):
+    return next(cell["metadata"] for cell in data["cells"] if "casebook" in cell["metadata"])
 
 
 def cleared(keep_counts, only=None):
@@ -48,6 +53,9 @@ def cleared(keep_counts, only=None):
 DAMAGES = [
     (cleared(False), "outputs cleared"),
     (cleared(True), "outputs cleared"),
+    (lambda d: with_data(d).pop("casebook"), "has lost its data"),
+    (lambda d: with_data(d)["casebook"]["data"].update(seed="{"), "has damaged data"),
+    (lambda d: d["metadata"]["casebook"]["basis"]["steps"][0].pop("uses"), "valid 'basis'"),
     (cleared(False, only="spacing"), "cell spacing has had its outputs cleared"),
     *((lambda d, f=f: a_claim(d)["casebook"]["claim"].pop(f), repr(f)) for f in CLAIM_FIELDS),
     (lambda d: a_claim(d)["casebook"]["claim"].update(status="fine"), "valid 'status'"),

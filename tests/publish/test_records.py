@@ -61,8 +61,17 @@ def test_cpu_failed_and_stale_runs_never_replace_a_record(recorded):
     refused("the run failed")
     (recorded.runs / "one.ipynb").write_bytes(before[:500])
     refused("not a notebook")
-    (recorded.runs / "one.ipynb").write_bytes(before.replace(b'"format": 1', b'"format": 2'))
-    refused("has format 2; this release reads 1")
+    (recorded.runs / "one.ipynb").write_bytes(before.replace(b'"format": 2', b'"format": 3'))
+    refused("has format 3; this release reads 1 and 2")
+
+
+def test_a_case_that_needs_no_gpu_is_recorded_from_a_cpu(casebook):
+    casebook.case("one", gpu=False, measure='claim("size", "S.", size, at_most(9))')
+    assert casebook("run").returncode == casebook("record", casebook.runs).returncode == 0
+    result = casebook("status")
+    assert result.returncode == 0 and "one: current; CPU" in result.stdout
+    casebook.case("one", gpu=False, measure='claim("size", "S.", size, at_most(8))')
+    assert casebook("status").returncode == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

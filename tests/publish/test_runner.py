@@ -36,7 +36,7 @@ def test_a_run_carries_its_environment_and_no_machine_paths(casebook):
     facts = casebook.read("one").metadata.casebook
     environment = facts.environment
     assert (facts.format, facts.status, environment.card, environment.seed) == (
-        1,
+        2,
         "passed",
         None,
         5,

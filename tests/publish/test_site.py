@@ -26,10 +26,16 @@ def test_a_page_is_todays_prose_with_the_records_outputs(recorded):
     assert "It was 6," in text_of(recorded) and "Test Card" not in text_of(recorded)
 
 
-def test_a_stale_page_says_so_and_shows_a_fresh_run(recorded):
+def test_a_changed_helper_keeps_the_record_on_the_page_and_a_changed_cell_does_not(recorded):
     recorded.write("helpers/kernels/used.py", "SCALE = 5\n")
     assert recorded("build").returncode == 0
-    assert "GPU record is stale" in text_of(recorded) and "Measured: 15" in text_of(recorded)
+    assert "stale: SCALE in helpers.kernels.used has changed" in text_of(recorded)
+    assert "Measured: 42" in text_of(recorded) and "Test Card" in text_of(recorded)
+
+    recorded.case("one", measure=recorded.code.replace("99", "98"))
+    assert recorded("build").returncode == 0
+    assert "stale: cell measure has changed" in text_of(recorded)
+    assert "Measured: 15" in text_of(recorded) and "from a fresh run" in text_of(recorded)
 
 
 def test_a_parameter_stays_text(casebook):

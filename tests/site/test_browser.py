@@ -32,6 +32,15 @@ PAGES = [
 ]
 INDEX = (ROOT / "book/primer/symptoms.md").read_text()
 MESSAGES = re.findall(r"```text\n([^\n]*)\n```.*?<\.\./(.*?)>", INDEX, re.DOTALL)
+UNFOLD = "document.querySelectorAll('article details').forEach(one => one.open = true)"
+# For each block of code: its text, how many lines it takes, and how far it scrolls sideways.
+BLOCKS = """blocks => blocks.map(pre => {
+    const range = document.createRange();
+    range.selectNodeContents(pre);
+    const line = parseFloat(getComputedStyle(pre).lineHeight);
+    const tall = range.getBoundingClientRect().height / line;
+    return [pre.textContent, Math.round(tall), pre.scrollWidth - pre.clientWidth];
+})"""
 PHONE = {"width": 375, "height": 740}
 
 
@@ -101,6 +110,7 @@ def test_a_page_fits_a_phone_and_is_whole(visit, base, name):
 @pytest.mark.parametrize("name", CHAPTERS)
 def test_each_slider_changes_its_figure_without_a_kernel(visit, name):
     page = visit(name)
+    page.evaluate(UNFOLD)
     count = (ROOT / "notebooks" / f"{Path(name).stem}.ipynb").read_text().count('"slider(')
     widgets = page.locator(".widget-vbox")
     expect(widgets).to_have_count(count)
@@ -112,6 +122,20 @@ def test_each_slider_changes_its_figure_without_a_kernel(visit, name):
         handle.press("ArrowRight")
         expect(image).not_to_have_attribute("alt", before)
         expect(image).to_be_visible()
+
+
+@pytest.mark.parametrize("base", ["file"], indirect=True)
+@pytest.mark.parametrize("name", CHAPTERS)
+def test_on_a_desktop_no_code_wraps_and_only_experiments_are_unfolded(visit, name):
+    page = visit(name)
+    page.set_viewport_size({"width": 1280, "height": 800})
+    assert page.locator(".tag_present .cell_input").count() > 5
+    assert page.locator(".tag_present .cell_input:visible, .side-path .cell:visible").count() == 0
+    assert page.locator(".side-path :is(h2, h3)").count() == 0
+    page.evaluate(UNFOLD)
+    for text, lines, scroll in page.eval_on_selector_all(".cell_input pre, .casebook pre", BLOCKS):
+        assert lines <= len(text.splitlines()), text
+        assert scroll == 0 or max(map(len, text.splitlines())) > 100, text  # a library's own line
 
 
 def test_the_phone_menu_opens(visit):

@@ -84,6 +84,7 @@ class _Attend(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, live: Tensor, *cached: Tensor) -> Tensor:
         keys, values = cached[: len(cached) // 2], cached[len(cached) // 2 :]
         out, lse, ctx.extra = causal(q, keys[0], values[0])
+        # This overwrites out and lse, so it is the merged ones that are saved.
         diagonals.merge(q, keys, values, out, lse, live)
         ctx.save_for_backward(q, out, lse, *cached)
         return out

@@ -254,7 +254,8 @@ def test_the_chapter_reports_the_perplexity_of_a_given_checkpoint(tmp_path, weig
     parameters["geometry"] = json.dumps(asdict(TINY))
     # The cells between these do not depend on the parameters.
     notebook = Project(Path(__file__).parents[3], tmp_path).notebook("mamba2-8b-checkpoint")
-    kept = ("parameters", "imports", "miniature", "full", "decode", "real")
+    kept = ("parameters", "imports", "room", "big-file", "full", "decode", "decode-shown", "real")
+    kept += ("real-shown",)
     notebook.cells = [cell for cell in notebook.cells if cell.id in kept]
     write_notebook(notebook, tmp_path / "notebooks/chapter.ipynb")
     run = run_case(Project(tmp_path, tmp_path), "chapter", tmp_path, parameters)

@@ -1,0 +1,71 @@
+import json
+from collections import Counter, namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import compare
+from helpers.publish.record_data import NotData, decode, encode
+
+ATOMS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
+KEYS = st.recursive(ATOMS, lambda inner: st.tuples(inner, inner), max_leaves=3)
+VALUES = st.recursive(
+    ATOMS, lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(KEYS, inner)
+)
+
+
+def round_trip(value, classes=()):
+    text = json.dumps(encode(value, 10**6), allow_nan=False, sort_keys=True)
+    return decode(json.loads(text), lambda _, name: {c.__name__: c for c in classes}.get(name))
+
+
+@given(VALUES)
+def test_plain_values_come_back_in_their_own_types_and_order(value):
+    assert repr(round_trip(value)) == repr(value)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *({1, 2}, frozenset("a"), range(1, 9, 2), slice(None, 3), 1j, Counter("aab")),
+        *({"tuple": 1}, torch.bfloat16, torch.device("cuda:0"), np.float32(1.5)),
+        *(np.arange(6).reshape(2, 3).T, np.array(["ab"]), np.zeros((0, 2)), np.ones(2, ">f4")),
+    ],
+    ids=repr,
+)
+def test_other_kinds_of_data(value):
+    assert repr(round_trip(value)) == repr(value)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.cfloat])
+def test_tensors_keep_their_bits_whatever_their_layout(dtype):
+    whole = torch.tensor([[0.1, -0.0, 3], [float("nan"), 5, 6]], requires_grad=True).to(dtype)
+    for tensor in (whole, whole.T, whole[0, 0], whole[:0], whole[0].expand(2, 3)):
+        again = round_trip(tensor)
+        assert (again.dtype, repr(again.tolist())) == (dtype, repr(tensor.tolist()))
+
+
+def test_a_result_keeps_its_class_if_that_is_known_and_its_fields_in_any_case():
+    result = compare(torch.ones(2), torch.zeros(2))
+    assert str(round_trip(result, [type(result)])) == str(result)
+
+    @dataclass
+    class Mine:
+        point: tuple
+
+    again = round_trip(Mine(namedtuple("Point", "x y")(1, 2)))
+    assert (again.point.y, again.point) == (2, (1, 2))
+
+
+def test_what_is_not_data_is_refused_quickly_and_left_as_it_was():
+    loop, numbers = [], iter(range(3))
+    loop.append(loop)
+    vast = torch.zeros(1).expand(10**6, 10**6)
+    for value in (loop, numbers, print, vast, torch.empty(2, device="meta"), np.array([print])):
+        with pytest.raises(NotData):
+            encode([value], 10**6)
+    assert list(numbers) == [0, 1, 2]
