@@ -58,7 +58,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - uses: ./.github/setup
-      - run: .venv/bin/casebook run "$CASE" --strict
+      - run: .venv/bin/casebook run "$CASE" --strict --rerun
         env:
           CASE: ${{ matrix.case }}
       - if: ${{ !cancelled() }}
@@ -133,7 +133,7 @@ jobs:
             jq -r 'select(.metadata.casebook.gpu != false) | input_filename' notebooks/*.ipynb
           )
           status=0
-          casebook run "${cases[@]}" -p device cuda --out _build/gpu || status=1
+          casebook run "${cases[@]}" -p device cuda --jobs 4 --out _build/gpu || status=1
           casebook record _build/gpu || status=1
           exit "$status"
       - if: ${{ !cancelled() }}
