@@ -40,7 +40,7 @@ def page(source: NotebookNode, run: Run, fresh: Run | None, warning: str | None)
     )
     if widgets := run.notebook.metadata.get("widgets"):
         result.metadata.widgets = widgets
-    result.cells = _with_side_paths_folded(result.cells)
+    _fold_side_paths(result)
     _add_header(result, run, warning)
     return result
 
@@ -111,7 +111,7 @@ def _filled(cell: NotebookNode, run: Run) -> str:
 
 def _fold(cell: NotebookNode, run: Run) -> None:
     if presents(cell):
-        cell.metadata.tags = [*tags(cell), "hide-input"]
+        cell.metadata.tags = list(dict.fromkeys([*tags(cell), "hide-input"]))
         words = "Code for this output"
         cell.metadata.mystnb = {"code_prompt_show": words, "code_prompt_hide": words}
     if "solution" in tags(cell):
@@ -122,19 +122,22 @@ def _fold(cell: NotebookNode, run: Run) -> None:
         cell.source += f"\n\n# This run changed:{changed}"
 
 
-def _with_side_paths_folded(cells: list[NotebookNode]) -> list[NotebookNode]:
-    """A heading tagged `side-path` folds away all up to the next cell that begins with one."""
-    result, is_open = [], False
-    for number, cell in enumerate(cells):
-        heading = cell.cell_type == "markdown" and re.match(r"#+ (.*)", cell.source)
-        if heading and is_open:
-            result.append(new_markdown_cell("</details>", id=f"side-path-end-{number}"))
-            is_open = False
-        if heading and "side-path" in tags(cell):
-            summary = f'<details class="side-path"><summary>{escape(heading[1])}</summary>'
-            cell.source, is_open = f"{summary}\n{cell.source[heading.end() :]}", True
-        result.append(cell)
-    return [*result, new_markdown_cell("</details>", id="side-path-end")] if is_open else result
+def _fold_side_paths(notebook: NotebookNode) -> None:
+    """A cell tagged `side-path` starts with a heading, which folds away all up to the next one."""
+    is_open = False
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "markdown"):
+        parts = CODE_OR_MATHS.split(cell.source)
+        prose = "".join(" " * len(part) if n % 2 else part for n, part in enumerate(parts))
+        pieces, done = [], 0
+        for heading in re.finditer(r"(?m)^#+ (.*)$", prose):
+            pieces += [cell.source[done : heading.start()], "\n</details>\n\n" * is_open]
+            is_open, done = "side-path" in tags(cell) and heading.start() == 0, heading.start()
+            if is_open:
+                title, done = cell.source[heading.start(1) : heading.end()], heading.end()
+                pieces.append(f'<details class="side-path"><summary>{escape(title)}</summary>\n')
+        cell.source = "".join(pieces) + cell.source[done:]
+    if is_open:
+        notebook.cells.append(new_markdown_cell("</details>", id="side-path-end"))
 
 
 def _add_header(result: NotebookNode, run: Run, warning: str | None) -> None:

@@ -1,11 +1,17 @@
 import html
 import re
+from pathlib import Path
+
+from nbformat.v4 import new_markdown_cell, new_notebook
+
+from helpers.publish.pages import page
+from helpers.publish.runs import Run
 
 HOSTILE = "<script>alert(1)</script> *a* `b` {doc}`c` $d$ {{size}}\n:::"
 
 
-def text_of(casebook, page="chapters/one"):
-    source = (casebook.root / f"_build/html/{page}.html").read_text()
+def text_of(casebook, name="chapters/one"):
+    source = (casebook.root / f"_build/html/{name}.html").read_text()
     assert "<script>alert" not in source
     return " ".join(html.unescape(re.sub(r"<[^>]+>", "", source)).split())
 
@@ -16,10 +22,10 @@ def test_a_page_is_todays_prose_with_the_records_outputs(recorded):
     )
     recorded("run")
     assert recorded("build").returncode == 0
-    page = text_of(recorded)
-    assert "It was 42, see {{size}}." in page and "Test Card" in page and "size = 21" in page
-    assert "from a later run on a CPU. 666" in page and "old exercise" not in page
-    assert page.count("later run") == 1
+    text = text_of(recorded)
+    assert "It was 42, see {{size}}." in text and "Test Card" in text and "size = 21" in text
+    assert "from a later run on a CPU. 666" in text and "old exercise" not in text
+    assert text.count("later run") == 1
     assert re.search("held ?42 held ?6", text_of(recorded, "status"))
 
     assert recorded("build", "--fresh").returncode == 0
@@ -67,3 +73,18 @@ def test_a_folder_of_other_files_is_never_replaced(casebook):
     casebook.write("mine/thesis.txt", "years of work")
     result = casebook("build", "--out", "mine")
     assert result.returncode == 2 and (casebook.root / "mine/thesis.txt").exists()
+
+
+def test_a_side_path_ends_at_the_next_heading_wherever_that_is():
+    record = Run.read(Path(__file__).with_name("format_1") / "record.ipynb")
+    aside = "### A <side> path\n\n```python\n# a comment\n```"
+    cells = [
+        new_markdown_cell("# Title"),
+        new_markdown_cell(aside, metadata={"tags": ["side-path"]}),
+        new_markdown_cell("Inside.\n\n## Next\n\nOutside."),
+        new_markdown_cell("### Last", metadata={"tags": ["side-path"]}),
+    ]
+    text = "\n".join(c.source for c in page(new_notebook(cells=cells), record, None, None).cells)
+    first, last = re.findall(r"<details.*?</details>", text, re.DOTALL)
+    assert "A &lt;side&gt; path" in first and "# a comment" in first and "Inside." in first
+    assert "Next" not in first and "## Next" in text and "Last" in last
