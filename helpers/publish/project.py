@@ -106,8 +106,8 @@ def read_notebook(path: Path) -> NotebookNode:
     try:
         data = _json_in(path.read_bytes())
         if data["nbformat"] != 4:
-            raise ValueError(f"it has notebook format {data['nbformat']}, not 4")
-        data["nbformat_minor"] = max(5, data["nbformat_minor"])
+            raise ValueError(f"it has notebook format {data['nbformat']!r}, not 4")
+        data.update(nbformat=4, nbformat_minor=max(5, int(data["nbformat_minor"])))
         spare = _spare_ids(data["cells"])
         ids = [cell.setdefault("id", id) for cell, id in zip(data["cells"], spare, strict=True)]
         if repeated := [name for name in ids if ids.count(name) > 1]:

@@ -108,6 +108,11 @@ def test_a_save_in_colab_keeps_the_record_current_and_its_outputs_in_place(new_i
     assert main(["status"]) == 0 and outputs() == before and any(before)
 
 
+def test_whole_numbers_that_were_saved_with_a_point_still_open():
+    edit(RECORD, lambda data: data.update(nbformat=4.0, nbformat_minor=5.0))
+    assert main(["status"]) == 0
+
+
 def test_jupyters_scratch_notebooks_are_no_cases():
     for name in ("Untitled", "Untitled12", "primer-Copy1", "Untitled-story"):
         Path(f"notebooks/{name}.ipynb").touch()
