@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from helpers.numerics.comparison import compare
     from helpers.numerics.diagnosis.experiments import diagnose
     from helpers.numerics.divergence.search import first_divergence
+    from helpers.numerics.nonfinite import first_nonfinite
     from helpers.numerics.shrinking import shrink
     from helpers.performance.benchmarking import benchmark
 
@@ -24,6 +25,7 @@ __all__ = [
     "compare",
     "diagnose",
     "first_divergence",
+    "first_nonfinite",
     "load_weight",
     "shrink",
 ]
@@ -34,6 +36,7 @@ _HOMES = {
     "compare": "numerics.comparison",
     "diagnose": "numerics.diagnosis",
     "first_divergence": "numerics.divergence",
+    "first_nonfinite": "numerics.nonfinite",
     "load_weight": "checkpoints.weights",
     "shrink": "numerics.shrinking",
 }
