@@ -1,7 +1,8 @@
 """Compare two dumps of tensors, key by key."""
 
+import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -33,11 +34,21 @@ def differences(a: Dump, b: Dump, tolerance: float | None = None) -> Iterator[Di
         yield _of(a.keys[0] or b.keys[0], a.read(*a.keys), b.read(*b.keys), tolerance)
         return
     in_a, in_b = set(a.keys), set(b.keys)
-    for key in dict.fromkeys(a.keys + b.keys):
+    for key in _in_natural_order(a.keys + b.keys):
         if key in in_a and key in in_b:
             yield _of(key, a.read(key), b.read(key), tolerance)
         else:
             yield Difference(key, "missing", f"only in {(a if key in in_a else b).path}")
+
+
+def _in_natural_order(keys: list[str]) -> list[str]:
+    """Numbered keys by their numbers, so that layers.2 is before layers.10. Others follow them."""
+
+    def place(key: str) -> tuple[bool, list[Any]]:
+        parts = re.split(r"([0-9]{1,18})", key)
+        return len(parts) == 1, [int(part) if n % 2 else part for n, part in enumerate(parts)]
+
+    return sorted(dict.fromkeys(keys), key=place)
 
 
 def _of(key: str, a: Tensor, b: Tensor, tolerance: float | None) -> Difference:

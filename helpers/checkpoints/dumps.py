@@ -95,10 +95,10 @@ class Dump:
             return
         arrays = np.load(self.path, allow_pickle=False)
         for name in names:
-            if name.endswith(".npy"):
+            if name.endswith(".npy") and not _holds_text(arrays.zip, name):
                 self._readers[name.removesuffix(".npy")] = partial(arrays.__getitem__, name)
             else:
-                self.others.append(name)
+                self.others.append(name.removesuffix(".npy"))
 
     def _open_pickle(self) -> None:
         contents = load_allowing(self.path, NUMPY_TYPES)
@@ -136,6 +136,14 @@ def _is_numeric(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and all(isinstance(item, NUMBER) for item in value)
     return isinstance(value, Tensor | np.ndarray | NUMBER)
+
+
+def _holds_text(archive: zipfile.ZipFile, name: str) -> bool:
+    """Judged from the array's header alone."""
+    with archive.open(name) as member:
+        old = np.lib.format.read_magic(member) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        return bool(read(member)[2].kind in "SU")
 
 
 def _cause(error: Exception) -> str:

@@ -15,7 +15,7 @@ def open_checkpoint(source: str, wanted: Callable[[str], object]) -> Checkpoint:
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
         raise InputError(f"{source}: no such folder, and it is not a hub id")
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 
     try:
         folder = Path(hf_hub_download(source, "config.json")).parent
@@ -31,6 +31,10 @@ def open_checkpoint(source: str, wanted: Callable[[str], object]) -> Checkpoint:
             hf_hub_download(source, shard, revision=revision)
     except InputError:
         raise
+    except GatedRepoError as error:
+        raise InputError(
+            f"{source}: the repository is gated; ask for access on its page, then `hf auth login`"
+        ) from error
     except Exception as error:  # the hub client's errors, its own and httpx's, share no base class
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(

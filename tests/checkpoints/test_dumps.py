@@ -150,3 +150,12 @@ def test_a_cut_file_gets_one_line(compare, tmp_path, kind):
         (tmp_path / "cut").write_bytes(data[:size])
         status, _, err = compare("cut", "good")
         assert status == 2 and err.count("\n") == 1 and "cut: " in err, size
+
+
+def test_layers_are_listed_by_number_and_text_in_an_npz_is_named(tmp_path, capsys):
+    arrays = {key: np.ones(2) for key in ("head", "layers.10.a", "layers.2.b", "layers.2.a")}
+    np.savez(file := tmp_path / "a.npz", prompt="hello", raw=b"x", **arrays)
+    assert main(["compare", str(file), str(file), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert list(report["keys"]) == ["layers.2.a", "layers.2.b", "layers.10.a", "head"]
+    assert report["not_compared"] == ["prompt", "raw"]

@@ -1,9 +1,10 @@
 import json
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 from safetensors.torch import save_file
 
 from helpers import compare
@@ -103,3 +104,13 @@ def test_the_chapter_uses_the_checkpoint_or_fails(tmp_path, mixer, exists):
     else:
         assert "cell layer: InputError: .../tiny: no such folder" in run.facts.problem
         assert not run.claims
+
+
+def test_a_gated_repository_is_called_gated(monkeypatch):
+    def download(*_):
+        response = httpx.Response(401, request=httpx.Request("GET", "http://hub.invalid"))
+        raise GatedRepoError("401 Client Error.", response=response)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(InputError, match="team/model: the repository is gated"):
+        load_mixer("team/model", 0)
