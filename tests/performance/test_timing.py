@@ -26,7 +26,7 @@ def test_calls_take_turns_and_the_first_is_not_timed(monkeypatch):
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 8])
 def test_each_call_takes_every_place_and_follows_every_other_equally_often(monkeypatch, count):
     order = []
-    monkeypatch.setattr(timing, "seconds", lambda call: order.append(call()) or 1.0)
+    monkeypatch.setattr(timing, "_seconds", lambda call: order.append(call()) or 1.0)
     timing.time_calls({n: lambda n=n: n for n in range(count)}, repeats=2 * count, warm=True)
     turns = [order[start : start + count] for start in range(0, len(order), count)]
     places = Counter(pair for turn in turns for pair in enumerate(turn))
