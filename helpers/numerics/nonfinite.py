@@ -142,10 +142,10 @@ class _Watcher(TorchDispatchMode):
         constant = any(isinstance(a, float) and math.isinf(a) for a in (*args, *named.values()))
         for _, values in tensors_in(result):
             if kind := _kind(values):
-                is_new = inherited is None or (inherited.asked_for and kind == "NaN")
+                spoils_a_mask = inherited and inherited.asked_for and kind == "NaN"
                 asked_for = constant and kind == "infinity"
                 made = NonFinite(self._module(), name, kind, self._backward(), asked_for)
-                self.origins[_memory(values)] = made if is_new or not inherited else inherited
+                self.origins[_memory(values)] = made if spoils_a_mask else inherited or made
         return result
 
     def _backward(self) -> bool:

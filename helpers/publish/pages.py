@@ -9,7 +9,7 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_markdown_cell, new_output
 
 from helpers.errors import InputError
-from helpers.publish.cells import presents
+from helpers.publish.cells import INJECTED, presents
 from helpers.publish.fingerprint import cell_digest
 from helpers.publish.project import tags
 from helpers.publish.runs import Run
@@ -23,7 +23,7 @@ HEADLINE_PACKAGES = ("torch", "triton", "transformers", "mamba-ssm", "causal-con
 def page(source: NotebookNode, run: Run, fresh: Run | None, warning: str | None) -> NotebookNode:
     """Join `source` and `run` by their code. An exercise edited since takes `fresh`'s output."""
     result = copy.deepcopy(source)
-    result.cells = [cell for cell in result.cells if "injected-parameters" not in tags(cell)]
+    result.cells = [cell for cell in result.cells if INJECTED not in tags(cell)]
     shown, spare = _by_code(run), _by_code(fresh)
     for cell in result.cells:
         if cell.cell_type == "markdown":

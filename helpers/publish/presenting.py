@@ -24,7 +24,7 @@ from helpers.publish.jupyter_kernel import importing
 from helpers.publish.observer import data_of
 from helpers.publish.presenter import JOB, RESULT
 from helpers.publish.project import Project, tags, write_whole
-from helpers.publish.runs import Run, claims_in
+from helpers.publish.runs import Run, claims_in, is_claim
 from helpers.publish.staleness.definitions import Package
 from helpers.publish.staleness.measured_code import names_of_claim, steps_of
 from helpers.publish.staleness.syntax import within
@@ -64,12 +64,13 @@ def _job(
     source: NotebookNode, run: Run, twins: dict[str, NotebookNode], package: Package
 ) -> dict[str, Any]:
     cells, executed = [], list(code_cells(run.notebook))
+    claim_names = names_of_claim(source)
     for cell in code_cells(source):
         data: dict[str, Any] = {}
         twin = twins.get(cell.id)
         while twin and executed and (twin in executed or INJECTED in tags(executed[0])):
             data |= data_of(executed.pop(0))
-        claims = list(_rewordings(twin, cell, names_of_claim(source))) if twin else []
+        claims = list(_rewordings(twin, cell, claim_names)) if twin else []
         cells.append(
             {
                 "id": cell.id,
@@ -165,7 +166,7 @@ def _joined(
             outputs = then[cell_digest(cell)].outputs
         elif measures(cell):
             cards, old = iter(outputs), twins[cell.id].outputs if cell.id in twins else []
-            outputs = [next(cards) if _is_claim(output) else output for output in old]
+            outputs = [next(cards) if is_claim(output) else output for output in old]
         if presents(cell) or measures(cell):
             cell.outputs = outputs
             cells.append(cell)
@@ -173,7 +174,3 @@ def _joined(
     notebook.metadata = copy.copy(run.notebook.metadata)
     widgets.keep_widgets(notebook, widgets.state_of(run.notebook) | result["widgets"])
     return Run(notebook)
-
-
-def _is_claim(output: NotebookNode) -> bool:
-    return "claim" in output.get("metadata", {}).get("casebook", {})

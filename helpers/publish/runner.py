@@ -14,7 +14,7 @@ from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
 from helpers import machine
-from helpers.publish.cells import code_cells, measures, presents
+from helpers.publish.cells import INJECTED, code_cells, measures, presents
 from helpers.publish.jupyter_kernel import Kernel, guarded_kernel
 from helpers.publish.observer import Observer, data_of
 from helpers.publish.project import Project, read_notebook, tags, write_notebook
@@ -99,7 +99,7 @@ def run_case(
 
 def _blank(notebook: NotebookNode) -> NotebookNode:
     """The notebook without what an earlier execution, in JupyterLab say, left in it."""
-    left = {"injected-parameters", ERROR_MARKER}
+    left = {INJECTED, ERROR_MARKER}
     notebook.cells = [cell for cell in notebook.cells if not left & set(tags(cell))]
     notebook.metadata.pop("widgets", None)
     notebook.metadata.kernelspec = dict(name="python3", display_name="Python 3", language="python")

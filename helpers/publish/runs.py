@@ -145,8 +145,12 @@ class Run:
 
 
 def claims_in(cell: NotebookNode) -> list[Any]:
-    stored = (output.get("metadata", {}).get("casebook", {}) for output in cell.get("outputs", []))
-    return [entry["claim"] for entry in stored if "claim" in entry]
+    outputs = filter(is_claim, cell.get("outputs", []))
+    return [output["metadata"]["casebook"]["claim"] for output in outputs]
+
+
+def is_claim(output: NotebookNode) -> bool:
+    return "claim" in output.get("metadata", {}).get("casebook", {})
 
 
 def _is_basis(basis: Any, notebook: NotebookNode) -> bool:

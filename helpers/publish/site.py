@@ -84,11 +84,12 @@ def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: P
     contents = with_cases(project.root / "book" / "_toc.yml", project.cases())
     (stage / "_toc.yml").write_bytes(contents)
     chapters = sorted(chapters, key=lambda one: contents.find(f"chapters/{one.case}".encode()))
-    shown = presented(project, {one.case: _shown(project, one, want_fresh) for one in chapters})
+    chosen = {one.case: _shown(project, one, want_fresh) for one in chapters}
+    shown = presented(project, chosen)
     summaries = {}
     for number, chapter in enumerate(chapters):
         case, source = chapter.case, project.notebook(chapter.case)
-        from_record = _shown(project, chapter, want_fresh) is chapter.record
+        from_record = chosen[case] is chapter.record
         warning = _warning(project, chapter, from_record)
         joined = page(source, shown[case], chapter.fresh, warning)
         write_notebook(joined, stage / "chapters" / f"{case}.ipynb")
