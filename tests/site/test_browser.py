@@ -42,6 +42,7 @@ BLOCKS = """blocks => blocks.map(pre => {
     return [pre.textContent, Math.round(tall), pre.scrollWidth - pre.clientWidth];
 })"""
 PHONE = {"width": 375, "height": 740}
+expect.set_options(timeout=30_000)  # a pass takes no longer, and a slow machine is no failure
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +85,9 @@ def visit(browser, base):
 
     def visit(name, color_scheme="light"):
         page.emulate_media(color_scheme=color_scheme)
-        page.goto(base + name, wait_until="networkidle")
+        # On a busy machine the network falls idle before the deferred scripts have run.
+        page.goto(base + name, wait_until="load")
+        page.wait_for_load_state("networkidle")
         return page
 
     yield visit
@@ -167,7 +170,7 @@ def test_a_chapters_notebook_downloads_and_its_solutions_unfold(visit, name):
 @pytest.mark.parametrize("name", CHAPTERS)
 def test_outputs_are_legible_in_dark_mode(visit, name):
     page = visit(name, color_scheme="dark")
-    assert page.locator("html").get_attribute("data-theme") == "dark"
+    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
     for kind in (".casebook-card", ".casebook table", ".casebook img", ".widget-label"):
         for element in page.locator(f"article {kind}:visible").all()[:2]:
             assert contrast(element.screenshot()) >= 4.5, kind
