@@ -5,16 +5,19 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
 
-from helpers.checkpoints.declared import Rule, read_rules
-from helpers.checkpoints.formats import PLAIN, Problem, Stored, group_by_module, identify, role_of
+from helpers.checkpoints.audit_report import SHOWN, Audit, Finding
+from helpers.checkpoints.declared import read_rules
+from helpers.checkpoints.formats import PLAIN, Problem, Stored, identify
+from helpers.checkpoints.inventory import NUMBERED, broken_promises, rival_weights, unread_files
 from helpers.checkpoints.reader import Checkpoint
+from helpers.checkpoints.roles import EXPERTS, group_by_module
+from helpers.checkpoints.rule import Rule
 from helpers.checkpoints.scales import bad_values
 from helpers.checkpoints.shards import Entry
 from helpers.checkpoints.weights import multiplier
-from helpers.errors import one_line
+
+__all__ = ["FUSED", "MAYBE_NOT_LINEAR", "NUMBERED", "SHOWN", "Audit", "Finding", "audit"]
 
 # Layers that engines join into one matrix, which then has one global scale.
 FUSED = {
@@ -22,138 +25,130 @@ FUSED = {
     for group in [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3")]
     for member in group
 }
-# These have a matrix for a weight, but are often no linear layer: embeddings and MoE routers.
-MAYBE_NOT_LINEAR = re.compile(r"(embed\w*|emb|wte|wpe|shared|gate|router|attention_bias)$")
-NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.safetensors")
-SHOWN = 10  # findings of one code in the text report
-
-
-class Finding(NamedTuple):
-    """`module` is a file's name for `missing-shard`. The manual lists the codes."""
-
-    module: str
-    code: str
-    message: str
-
-
-@dataclass(frozen=True, repr=False)
-class Audit:
-    """Each module's format, and the findings."""
-
-    modules: Mapping[str, str]
-    findings: tuple[Finding, ...]
-
-    def __repr__(self) -> str:
-        kinds = Counter((format, re.sub(r"\b\d+\b", "*", n)) for n, format in self.modules.items())
-        lines = [
-            f"{count:>7,}  {format:<12}{name}" for (format, name), count in sorted(kinds.items())
-        ]
-        return "\n".join([*map(one_line, lines), "", self.summary()])
-
-    def summary(self) -> str:
-        """The findings, with only the first few of each code."""
-        lines = []
-        for code, count in Counter(finding.code for finding in self.findings).items():
-            lines.append(f"{code} ({count:,}):")
-            alike = [finding for finding in self.findings if finding.code == code]
-            lines += [f"  {finding.module}: {finding.message}" for finding in alike[:SHOWN]]
-            lines += [f"  and {count - SHOWN:,} more; --json lists them all"] * (count > SHOWN)
-        total, unknown = len(self.findings), sum(f == "unknown" for f in self.modules.values())
-        lines.append(f"{len(self.modules):,} modules, {total:,} finding{'s' * (total != 1)}")
-        if unknown:
-            lines[-1] += f"; {unknown:,} in an unknown format, whose scales were not checked"
-        return "\n".join(map(one_line, lines))
+# These have a matrix for a weight, but are often no linear layer: embeddings, MoE routers, and the
+# rotations that compressed-tensors attaches to a layer's input or output.
+MAYBE_NOT_LINEAR = re.compile(
+    r"(embed\w*|emb|wte|wpe|shared|gate|router(\.layer)?|attention_bias|_proj\.\w+_(in|out)put)$"
+)
+CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")  # their c_attn, c_fc and c_proj are not Linear
+NEVER_PACKED = (*PLAIN, "I64", "BOOL", "C64")
+Whole = Mapping[str, tuple[Stored, Rule]]
 
 
 def audit(folder: str | os.PathLike[str]) -> Audit:
-    """Examine a checkpoint from its headers, configs and scales. No whole weight is read."""
+    """Examine a checkpoint from its headers, configs and scales. No weight is decoded."""
     checkpoint = Checkpoint(folder)
-    rules = read_rules(checkpoint)
-    entries, findings = _inventory(checkpoint)
+    findings = [*rival_weights(checkpoint), *broken_promises(checkpoint)]
+    rules, entries = read_rules(checkpoint), checkpoint.entries
+    conv1d = checkpoint.config.get("model_type") in CONV1D_MODELS
     formats: dict[str, str] = {}
     whole: dict[str, tuple[Stored, Rule]] = {}
-    for module, names in sorted(group_by_module(checkpoint.weight_map | entries).items()):
+    others = dict(entries)
+    for module, names in sorted(group_by_module(checkpoint).items()):
         rule = rules(module)
-        stored = identify({role: entries[n] for role, n in names.items() if n in entries}, rule)
+        if conv1d and ".c_" in module and rule.source == "config.json":  # ModelOpt converts them
+            rule = rule.or_plain()
+        stored = identify({role: others.pop(n) for role, n in names.items() if n in others}, rule)
         formats[module] = stored.format
         if len(stored.parts) == len(names):  # otherwise the missing tensor is the one finding
             whole[module] = stored, rule
             problems = [
                 *_against_config(module, stored, rule),
                 *stored.problems,
-                *bad_values(stored),
+                *bad_values(stored, rule.unpacked),
             ]
             findings += [Finding(module, *problem) for problem in problems]
+    for name in [name for name, entry in others.items() if _may_be_packed(entry, formats)]:
+        formats[name] = "unknown"
+        del others[name]
     findings += [*_lacking_input_scales(whole), *_fused_scales(whole)]
-    return Audit(formats, tuple(findings))
+    if any(rule.formats != ("plain",) for _, rule in whole.values()):
+        findings += _cache_scales(others)
+    return Audit(
+        dict(sorted(formats.items())),
+        tuple(findings),
+        len(entries),
+        {name: PLAIN.get(e.dtype, e.dtype.lower()) for name, e in sorted(others.items())},
+        tuple(unread_files(checkpoint)),
+        tuple(_skipped(whole)),
+    )
 
 
-def _inventory(checkpoint: Checkpoint) -> tuple[dict[str, Entry], list[Finding]]:
-    """The tensors that are really there, and how that differs from what was promised."""
-    promised: dict[str, list[str]] = defaultdict(list)
-    for name, shard in checkpoint.weight_map.items():
-        promised[shard].append(name)
-    if checkpoint.index is None and checkpoint.is_folder:
-        for stem, total in {m.group(1, 3) for s in promised if (m := NUMBERED.fullmatch(s))}:
-            for number in range(1, int(total) + 1):
-                promised.setdefault(f"{stem}-{number:05}-of-{total}.safetensors", [])
-    entries: dict[str, Entry] = {}
-    findings = []
-    for shard, names in sorted(promised.items()):
-        if not os.path.exists(checkpoint.folder / shard):
-            held = f"; it should hold {len(names):,} tensors, such as {names[0]}" if names else ""
-            findings.append(Finding(shard, "missing-shard", f"{shard} is not in the folder{held}"))
-            continue
-        header = checkpoint.header(shard)
-        entries |= {name: header[name] for name in names if name in header}
-        for name in names:
-            if name not in header:
-                message = f"the index places {name} in {shard}, which lacks it"
-                findings.append(Finding(_module_of(name), "missing-tensor", message))
-        for name in header:
-            if name not in checkpoint:
-                entries[name] = header[name]
-                message = f"{shard} holds {name}, which the index does not list"
-                findings.append(Finding(_module_of(name), "unindexed-tensor", message))
-    return entries, findings
-
-
-def _module_of(tensor: str) -> str:
-    return (role_of(tensor) or tensor.rsplit(".", 1))[0]
+def _may_be_packed(entry: Entry, modules: Mapping[str, str]) -> bool:
+    """Whether a tensor of an unknown name may be a quantised weight, and not a module's extra."""
+    if entry.dtype in NEVER_PACKED or entry.name.endswith("zero_point"):
+        return False
+    return len(entry.shape) > (entry.name.rpartition(".")[0] in modules)
 
 
 def _against_config(module: str, stored: Stored, rule: Rule) -> Iterator[Problem]:
     plain = stored.format in PLAIN.values()
     actual = "plain" if plain else stored.format
-    if not rule.formats or actual in rule.formats or "unknown" in (actual, *rule.formats):
+    if not rule.formats or actual in rule.formats:
         return
     said = " or ".join(format for format in rule.formats if format != "plain")
+    said = f"{rule.source} says {said.replace('unknown', 'quantised')}" if said else ""
     if plain:
-        dimensions = len(stored.parts["weight"].shape)
-        linear = dimensions == 2 and not MAYBE_NOT_LINEAR.search(module)
-        if linear or (dimensions > 1 and not rule.blanket):
-            yield Problem("stored-plain", f"{rule.source} says {said}, but it is {stored.format}")
+        if not _is_covered(module, stored.parts["weight"], rule):
+            return
+        if not rule.unpacked:
+            yield Problem("stored-plain", f"{said}, but it is {stored.format}")
+        elif "scale" not in stored.parts:
+            yield Problem("missing-scale", f"{said} once it is loaded, but it has no scale")
+    elif actual == "unknown" and (stored.problems or len(stored.parts) == 1):
+        return  # too little of it is there to say what it is
     elif not said:
+        actual = actual.replace("unknown", "in an unknown packed format")
         yield Problem("stored-quantised", f"{rule.source} leaves it plain, but it is {actual}")
-    else:
-        yield Problem("format-mismatch", f"{rule.source} says {said}, but it is {actual}")
+    elif "unknown" not in rule.formats:
+        yield Problem("format-mismatch", f"{said}, but it is {actual}")
 
 
-def _lacking_input_scales(modules: Mapping[str, tuple[Stored, Rule]]) -> Iterator[Finding]:
+def _is_covered(module: str, weight: Entry, rule: Rule) -> bool:
+    """Whether a rule for quantised layers reaches this weight, of one layer or a stack."""
+    if len(weight.shape) < 2 or any(side % rule.divisor for side in weight.shape[-2:]):
+        return False
+    if not rule.blanket:
+        return True
+    bare = weight.name == module
+    if len(weight.shape) == 3:
+        return bare or (bool(EXPERTS.search(f"{module}.")) and "conv" not in module)
+    if bare:
+        return ".experts.mlp." in module  # DBRX lays its experts end to end in one matrix
+    return len(weight.shape) == 2 and not MAYBE_NOT_LINEAR.search(module)
+
+
+def _calibrated(modules: Whole) -> dict[str, bool]:
+    """For each module whose activations should have a stored scale, whether they do."""
+    return {
+        n: "input" in s.parts for n, (s, rule) in modules.items() if rule.calibrated and s.block
+    }
+
+
+def _lacking_input_scales(modules: Whole) -> Iterator[Finding]:
     """A checkpoint with no input scale at all is taken for a weight-only one."""
-    calibrated = {n: s for n, (s, rule) in modules.items() if rule.calibrated and s.block}
-    if any("input" in stored.parts for stored in calibrated.values()):
-        for name, stored in calibrated.items():
-            if "input" not in stored.parts:
-                yield Finding(name, "missing-scale", "it has no input scale, though its peers do")
+    calibrated = _calibrated(modules)
+    if any(calibrated.values()):
+        for name in (name for name, scaled in calibrated.items() if not scaled):
+            yield Finding(name, "missing-scale", "it has no input scale, though its peers do")
 
 
-def _fused_scales(modules: Mapping[str, tuple[Stored, Rule]]) -> Iterator[Finding]:
+def _cache_scales(tensors: Mapping[str, Entry]) -> Iterator[Finding]:
+    """compressed-tensors hangs the KV cache's scales on attention itself, which has no weight."""
+    for name, entry in tensors.items():
+        module, _, role = name.rpartition(".")
+        if role in ("k_scale", "v_scale"):
+            yield from (Finding(module, *p) for p in bad_values(Stored("fp32", {role: entry})))
+
+
+def _fused_scales(modules: Whole) -> Iterator[Finding]:
     groups: dict[tuple[str, tuple[str, ...]], dict[str, float]] = defaultdict(dict)
     for name, (stored, _) in modules.items():
         parent, _, last = name.rpartition(".")
         overall = stored.parts.get("global")
-        if last in FUSED and overall and stored.format == "nvfp4" and not stored.problems:
+        if last not in FUSED or not overall or overall.name.endswith("per_tensor_scale"):
+            continue  # torchao gives each layer a global scale of its own
+        if stored.format == "nvfp4" and not stored.problems:
             values = multiplier(overall)
             if values.numel() == 1 and 0 < (value := values.item()) < math.inf:
                 groups[parent, FUSED[last]][name] = value
@@ -164,3 +159,17 @@ def _fused_scales(modules: Mapping[str, tuple[Stored, Rule]]) -> Iterator[Findin
             if not math.isclose(value, usual, rel_tol=1e-5):
                 message = f"engines fuse these under one global scale, but they differ: {listed}"
                 yield Finding(name, "fused-scale-mismatch", message)
+
+
+def _skipped(modules: Whole) -> Iterator[str]:
+    rules = {rule for _, rule in modules.values()}
+    if methods := sorted({rule.method for rule in rules if rule.method}):
+        yield f"which modules should be quantised, as {methods[0]} settings are not interpreted"
+    elif rules == {Rule()}:
+        yield "which modules should be quantised, as no config says"
+    elif any(not rule.formats for rule in rules):
+        yield "which modules should be quantised, where the config goes by class"
+    if any(rule.unpacked for rule in rules):
+        yield "the shapes of scales, as the weights were saved without compression"
+    if (calibrated := _calibrated(modules)) and not any(calibrated.values()):
+        yield "input scales, as there are none; it is taken for a weight-only checkpoint"

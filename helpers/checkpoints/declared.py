@@ -1,14 +1,20 @@
 """What a checkpoint's configs say about each module. The tensors may say otherwise."""
 
-import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+from helpers.checkpoints.compressed_rules import compressed_rules
 from helpers.checkpoints.files import read_json
+from helpers.checkpoints.patterns import Names, StartsOrEnds, lineage, respellings
 from helpers.checkpoints.reader import Checkpoint
+from helpers.checkpoints.roles import EXPERTS
+from helpers.checkpoints.rule import PLAIN, Rule, Rules, block_size
 from helpers.errors import InputError
+
+__all__ = ["IMPLICITLY_PLAIN", "MODELOPT", "PLAIN", "Names", "Rule", "Rules", "read_rules"]
 
 MODELOPT = {
     **dict.fromkeys(["NVFP4", "NVFP4_AWQ", "W4A16_NVFP4"], "nvfp4"),
@@ -16,23 +22,15 @@ MODELOPT = {
     **dict.fromkeys(["FP8_PB_WO", "FP8_BLOCK_SCALES"], "fp8-block"),
     "FP8": "fp8-tensor",
     "FP8_PER_CHANNEL_PER_TOKEN": "fp8-channel",
+    "MXFP8": "mxfp8",
+    "NO_QUANT": "plain",
 }
 # What DeepSeek-style FP8 checkpoints leave unquantised without saying so.
 IMPLICITLY_PLAIN = re.compile(r"head$|\.compressor\.|\.weights_proj$|\.eh_proj$")
-
-
-class Rule(NamedTuple):
-    """The formats that a config allows a module. "plain" is any float; none means no opinion."""
-
-    formats: tuple[str, ...] = ()
-    block: tuple[int, int] | None = None
-    calibrated: bool = False  # its activations have a stored scale
-    blanket: bool = False  # it covers linear layers in general, and does not name this module
-    source: str = "config.json"
-
-
-Rules = Callable[[str], Rule]
-PLAIN = Rule(("plain",))
+# A model's last layer, which transformers passes over when it is given no list.
+LAST_LAYER = re.compile(r"(head|score|classifier|proj_out|qa_outputs)$")
+EXPERT = re.compile(r"(.*\bexperts)\.(\d+\.)?(.+)")  # all experts, one's number, its layer
+OtherNames = Callable[[str], list[str]]
 
 
 def read_rules(checkpoint: Checkpoint) -> Rules:
@@ -44,88 +42,121 @@ def read_rules(checkpoint: Checkpoint) -> Rules:
         keys = ("quantization_config", "compression_config")
         section: Any = next((h[key] for h in holders for key in keys if h.get(key)), {})
         method = section.get("quant_method")
-        base = _fp8(section, config) if method == "fp8" else None
+        multimodal = any(key in config for key in ("text_config", "vision_config", "audio_config"))
+        others = partial(_other_names, multimodal=multimodal)
+        base = _fp8(section, config, others) if method in ("fp8", "fbgemm_fp8") else None
         if os.path.lexists(own := checkpoint.folder / "hf_quant_config.json"):
             path, exported = own, read_json(own)
-            return _modelopt(exported.get("quantization", exported), base, own.name)
+            return _modelopt(exported.get("quantization", exported), base, own.name, others)
         if "quant_algo" in section:
-            return _modelopt(section, base, path.name)
+            return _modelopt(section, base, path.name, others)
         if "config_groups" in section:
-            return _compressed_tensors(section)
+            return compressed_rules(section, checkpoint, others)
         if method == "mxfp4":
-            skipped = Names(section.get("modules_to_not_convert"))
-            return lambda name: PLAIN if name in skipped else Rule(("mxfp4",), blanket=True)
-        return base or (lambda name: Rule(("unknown",)) if section else PLAIN if config else Rule())
+            return _mxfp4(section, others)
+        if method == "torchao":
+            return _torchao(section, others)
+        usual = _not_understood(checkpoint, section) or (PLAIN if config else Rule())
+        return base or (lambda name: usual)
     except InputError:
         raise
     except (AttributeError, TypeError, ValueError, re.error) as error:
         raise InputError(f"{path}: malformed quantisation settings: {error}") from error
 
 
-class Names:
-    """A list of module names, globs and `re:` patterns. A name also covers the modules under it."""
-
-    def __init__(self, patterns: Any) -> None:
-        patterns = [patterns] if isinstance(patterns, str) else patterns or []
-        if not all(isinstance(pattern, str) for pattern in patterns):
-            raise TypeError("a list of modules holds something that is not a name")
-        self.regexes = [re.compile(p[3:]) for p in patterns if p.startswith("re:")]
-        self.exact = {p.removeprefix("model.") for p in patterns}
-        globs = [p for p in patterns if "*" in p and not p.startswith("re:")]
-        self.globs = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
-
-    def __contains__(self, name: str) -> bool:
-        return (
-            any(part in self.exact or self.globs.match(part) for part in _lineage(name))
-            or name.rpartition(".")[2] in self.exact
-            or any(regex.match(name) for regex in self.regexes)
-        )
+def _not_understood(checkpoint: Checkpoint, section: dict[str, Any]) -> Rule | None:
+    """The rule under any other method. Older writers keep their settings in a file of their own."""
+    if section:
+        older = "bitsandbytes" if "load_in_4bit" in section else "unnamed"
+        return Rule(("unknown", "plain"), method=str(section.get("quant_method") or older))
+    files = ("quantize_config.json", "quant_config.json", "quantization_map.json")
+    if "quantization" in checkpoint.config or any((checkpoint.folder / f).exists() for f in files):
+        return Rule(("unknown", "plain"), method="unnamed")
+    return None
 
 
-def _lineage(name: str) -> Iterator[str]:
-    """The name and then its parents', each with and without the usual "model." in front."""
-    name = name.removeprefix("model.")
-    while name:
-        yield name
-        yield f"model.{name}"
-        name = name.rpartition(".")[0]
+def _other_names(name: str, multimodal: bool) -> list[str]:
+    """What else a config may call the module. One loader stacks the experts that another splits."""
+    names = [name]
+    if (expert := EXPERT.fullmatch(name)) and not expert[2]:
+        names += [expert[1], f"{expert[1]}.0.{expert[3].replace('gate_up', 'gate')}"]
+    return [other for one in names for other in respellings(one)] if multimodal else names[1:]
 
 
-def _block(sizes: Any) -> tuple[int, int] | None:
-    if sizes is None:
-        return None
-    rows, columns = map(int, sizes.split("x") if isinstance(sizes, str) else sizes)
-    if min(rows, columns) < 1:
-        raise ValueError(f"the block size is {sizes}")
-    return rows, columns
-
-
-def _fp8(section: dict[str, Any], config: dict[str, Any]) -> Rules:
-    block = _block(section.get("weight_block_size"))
-    skipped = Names(section.get("modules_to_not_convert") or section.get("ignored_layers"))
-    formats = ("fp8-block",) if block else ("fp8-tensor", "fp8-channel")
-    usual = Rule(formats, block, section.get("activation_scheme") == "static", blanket=True)
+def _unless_skipped(patterns: Any, rules: Rules, others: OtherNames, suffix: str = "") -> Rules:
+    """Apply transformers' list of exceptions. It converts a layer's experts all together."""
+    skipped = StartsOrEnds(patterns)
 
     def rule(name: str) -> Rule:
-        if name in skipped:
-            return PLAIN._replace(block=block)
-        if config.get("expert_dtype") == "fp4" and ".experts." in name:
-            return Rule(("mxfp4",), blanket=True)
-        return (
-            usual._replace(formats=(*formats, "plain")) if IMPLICITLY_PLAIN.search(name) else usual
-        )
+        found, expert = rules(name), EXPERT.fullmatch(name)
+        asked = [name] if not expert else [expert[1], name] if expert[2] else [expert[1]]
+        if any(one + suffix in skipped for one in asked):
+            return PLAIN._replace(block=found.block)
+        doubtful = any(one + suffix in skipped for one in (name, *others(name)))
+        return found.or_plain() if doubtful else found
 
     return rule
 
 
-def _modelopt(section: dict[str, Any], base: Rules | None, source: str) -> Rules:
+def _fp8(section: dict[str, Any], config: dict[str, Any], others: OtherNames) -> Rules:
+    block = block_size(section.get("weight_block_size"))
+    formats = ("fp8-block",) if block else ("fp8-tensor", "fp8-channel")
+    static = section.get("activation_scheme") == "static"
+    usual = Rule(formats, block, static, True, by_column=section["quant_method"] == "fbgemm_fp8")
+
+    def rule(name: str) -> Rule:
+        if config.get("expert_dtype") == "fp4" and ".experts." in name:
+            return Rule(("mxfp4",), blanket=True)
+        return usual.or_plain() if IMPLICITLY_PLAIN.search(name) else usual
+
+    patterns = section.get("modules_to_not_convert") or section.get("ignored_layers")
+    return _unless_skipped(patterns, rule, others)
+
+
+def _mxfp4(section: dict[str, Any], others: OtherNames) -> Rules:
+    """transformers converts the experts, and nothing else."""
+
+    def rule(name: str) -> Rule:
+        routed = EXPERTS.search(name) and "shared" not in name
+        return Rule(("mxfp4",) if routed else ("mxfp4", "plain"), blanket=True)
+
+    return _unless_skipped(section.get("modules_to_not_convert"), rule, others)
+
+
+def _torchao(section: dict[str, Any], others: OtherNames) -> Rules:
+    """It converts linear layers, and tries its list of exceptions on each parameter's name."""
+    recipe = section.get("quant_type")
+    recipe = recipe.get("default", {}) if isinstance(recipe, dict) else {}
+    kind, settings = str(recipe.get("_type")), recipe.get("_data") or {}
+    weights = str(settings.get("weight_dtype"))
+    formats: tuple[str, ...] = ("unknown",)
+    if not recipe or "FqnToConfig" in kind:
+        return lambda name: Rule(method="torchao")
+    if "NVFP4" in kind:
+        formats = ("nvfp4",)
+    elif kind.startswith("MX") and "float6" not in weights:
+        formats = ("mxfp4",) if "float4" in weights else ("mxfp8",)
+    elif kind.startswith("Float8") and "float8" in weights:
+        formats = ("fp8-tensor", "fp8-channel", "fp8-block")
+    usual = Rule(formats, blanket=True, divisor=int(settings.get("group_size") or 16))
+
+    def rule(name: str) -> Rule:
+        in_a_stack = EXPERT.fullmatch(name)  # as transformers holds them, they are no linear layers
+        return usual.or_plain() if in_a_stack or LAST_LAYER.search(name) else usual
+
+    return _unless_skipped(section.get("modules_to_not_convert"), rule, others, ".weight")
+
+
+def _modelopt(
+    section: dict[str, Any], base: Rules | None, source: str, others: OtherNames
+) -> Rules:
     """`base` is the FP8 checkpoint that it was made from, whose excluded modules may stay FP8."""
 
     def rule_for(settings: dict[str, Any], blanket: bool) -> Rule:
         algorithm = str(settings.get("quant_algo")).upper()
         format = MODELOPT.get(algorithm, "unknown")
         size = settings.get("group_size") or 128
-        block = _block([size, size]) if format == "fp8-block" else None
+        block = block_size([size, size]) if format == "fp8-block" else None
         return Rule((format,), block, algorithm in ("NVFP4", "NVFP4_AWQ", "FP8"), blanket, source)
 
     excluded = Names(section.get("exclude_modules") or section.get("ignore"))
@@ -135,41 +166,12 @@ def _modelopt(section: dict[str, Any], base: Rules | None, source: str) -> Rules
     usual = None if mixed else rule_for(section, blanket=True)
 
     def rule(name: str) -> Rule:
-        found = next((named[part] for part in _lineage(name) if part in named), usual)
+        parts = (part for one in (name, *others(name)) for part in lineage(one)) if named else ()
+        found = next((named[part] for part in parts if part in named), usual)
         if found and name not in excluded:
-            return found._replace(blanket=name not in named)
+            found = found._replace(blanket=name not in named)
+            return found.or_plain() if any(one in excluded for one in others(name)) else found
         left = base(name) if base else Rule()
         return Rule((*left.formats, "plain"), left.block, source=source)
 
     return rule
-
-
-def _compressed_tensors(section: dict[str, Any]) -> Rules:
-    if section.get("format") == "dense" or section.get("quantization_status") == "frozen":
-        return lambda name: Rule(("unknown",))  # calibrated, but saved without compression
-    ignored = Names(section.get("ignore"))
-    groups = [(Names(g.get("targets")), _scheme(g)) for g in section["config_groups"].values()]
-    groups.sort(key=lambda group: bool(group[0].regexes))  # a name outranks a pattern
-    by_class = [(n, r) for names, r in groups for n in names.exact if re.fullmatch(r"[A-Z]\w+", n)]
-    fallback = next((r._replace(blanket=True) for n, r in by_class if n == "Linear"), None)
-    fallback = fallback or (Rule() if by_class else PLAIN)
-
-    def rule(name: str) -> Rule:
-        if name in ignored:
-            return PLAIN
-        return next((found for names, found in groups if name in names), fallback)
-
-    return rule
-
-
-def _scheme(group: dict[str, Any]) -> Rule:
-    weights, inputs = group.get("weights"), group.get("input_activations")
-    if not weights:
-        return PLAIN
-    kind = weights.get("type"), weights.get("num_bits"), weights.get("group_size")
-    format = {("float", 4, 16): "nvfp4", ("float", 4, 32): "mxfp4"}.get(kind, "unknown")
-    strategy = weights.get("strategy") or "tensor"
-    if kind[:2] == ("float", 8) and strategy in ("tensor", "channel", "block"):
-        format = f"fp8-{strategy}"
-    calibrated = bool(inputs) and group["input_activations"].get("dynamic") is not True
-    return Rule((format,), _block(weights.get("block_structure")), calibrated)

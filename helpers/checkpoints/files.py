@@ -7,6 +7,8 @@ from typing import Any, BinaryIO
 from helpers.errors import InputError
 
 JSON_LIMIT = 100_000_000  # bytes, for a header, an index or a config; safetensors' own limit
+GGUF = "a GGUF file, which is not read; use the safetensors release of the model"
+PICKLE = "a PyTorch pickle, which is not read; save it again as safetensors"
 
 
 def open_file(path: Path) -> BinaryIO:

@@ -1,160 +1,92 @@
 """What each module really is, judged from the names, dtypes and shapes of its tensors."""
 
-import math
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
 
-from helpers.checkpoints.declared import Rule
-from helpers.checkpoints.shards import Entry
+from helpers.checkpoints.layouts import (
+    DEFAULT_BLOCK,
+    EXPONENTS,
+    Problem,
+    Stored,
+    as_fp4,
+    as_fp8,
+    packed_shape,
+)
+from helpers.checkpoints.roles import OPAQUE, ROLES, STACKED, group_by_module, role_of
+from helpers.checkpoints.rule import Rule
+from helpers.checkpoints.shards import PLAIN_DTYPES, Entry
 
-PLAIN = {"BF16": "bf16", "F16": "fp16", "F32": "fp32", "F64": "fp64"}
-EXPONENTS = ("U8", "F8_E8M0")  # a scale stored as a power of two
-DEFAULT_BLOCK = (128, 128)
+__all__ = [
+    "DEFAULT_BLOCK",
+    "EXPONENTS",
+    "PLAIN",
+    "ROLES",
+    "STACKED",
+    "Problem",
+    "Stored",
+    "group_by_module",
+    "identify",
+    "packed_shape",
+    "role_of",
+]
 
-# The part that a tensor plays in its module, by the end of its name.
-ROLES = {
-    **dict.fromkeys(["weight", "weight_packed", "_weight_qdata", "blocks"], "weight"),
-    **dict.fromkeys(["qweight", "trellis", "W_q"], "weight"),
-    **dict.fromkeys(["weight_scale", "weight_scale_inv", "_weight_scale"], "scale"),
-    **dict.fromkeys(["scale", "scales", "scale_inv"], "scale"),
-    **dict.fromkeys(
-        ["weight_scale_2", "weight_global_scale", "_weight_per_tensor_scale"], "global"
-    ),
-    **dict.fromkeys(["input_scale", "input_global_scale", "activation_scale"], "input"),
-    "k_scale": "k_scale",
-    "v_scale": "v_scale",
-    "weight_zero_point": "zero_point",
-}
-# Stacked experts are bare parameters, such as `experts.down_proj` and its `down_proj_scale_inv`.
-STACKED = re.compile(rf"(.*experts\.\w+_proj)(?:_({'|'.join(ROLES)}))?")
-
-
-class Problem(NamedTuple):
-    code: str
-    message: str
-
-
-class Stored(NamedTuple):
-    """A module's format, its tensors by role, the rows and columns of a scale, and its faults."""
-
-    format: str
-    parts: Mapping[str, Entry]
-    block: tuple[int, int] | None = None
-    problems: tuple[Problem, ...] = ()
-
-
-def role_of(tensor: str) -> tuple[str, str] | None:
-    """The module that a tensor belongs to and its role there. None for a bias, say."""
-    module, _, last = tensor.rpartition(".")
-    if last in ROLES:
-        return module, ROLES[last]
-    match = STACKED.fullmatch(tensor)
-    return match and (match[1], ROLES[match[2] or "weight"])
-
-
-def group_by_module(tensors: Iterable[str]) -> dict[str, dict[str, str]]:
-    """{module: {role: tensor}}, for the modules that have a weight or a scale that implies one."""
-    modules: dict[str, dict[str, str]] = defaultdict(dict)
-    for tensor in tensors:
-        if found := role_of(tensor):
-            modules[found[0]][found[1]] = tensor
-    return {
-        name: parts
-        for name, parts in modules.items()
-        if "weight" in parts or "global" in parts or "weight_scale" in parts.get("scale", "")
-    }
+PLAIN = PLAIN_DTYPES
+OPAQUE_NAME = re.compile(rf"(^|[._])({'|'.join(map(re.escape, OPAQUE))})$")
+PACKED_NAME = re.compile(r"(weight_packed|qdata|blocks)$")
+WEIGHT_SCALE = re.compile(r"weight_\w*scale\w*$|scale_inv$|per_tensor_scale$|_proj_scales?$")
+# Tensors of formats that are not decoded here, but are known to need a scale.
+NEEDS_A_SCALE = re.compile(r"(qweight|weight_packed|weight_format|quant_map|bitsandbytes__\w+)$")
 
 
 def identify(parts: Mapping[str, Entry], rule: Rule) -> Stored:
     """The tensors decide. The rule gives the block size, and names what is too broken to tell."""
-    weight = parts.get("weight")
+    weight, foreign = parts.get("weight"), "unknown" in rule.formats
     if weight is None:
         problem = Problem("missing-tensor", "it has scales but no weight")
         return Stored("unknown", parts, problems=(problem,))
-    foreign = "unknown" in rule.formats
+    for role in ("weight", "scale", "global"):
+        if (twin := parts.get(f"{role}+")) and not rule.method:
+            problem = Problem("duplicate-tensor", f"it has both {parts[role].name} and {twin.name}")
+            return Stored("unknown", parts, problems=(problem,))
+    if _is_opaque(parts, rule):
+        return _undecoded(parts, rule)
     if weight.dtype in PLAIN:
-        spare = [e.name for e in parts.values() if re.search(r"weight_\w*scale\w*$", e.name)]
-        if spare and not foreign:
-            problem = Problem(
-                "unused-scale", f"the weight is {weight.dtype}, but {spare[0]} exists"
-            )
-            return Stored(PLAIN[weight.dtype], parts, problems=(problem,))
-        return Stored(PLAIN[weight.dtype], parts)
+        return _plain(parts, rule)
     stored = Stored("unknown", parts)
     if len(weight.shape) >= 2 and weight.dtype.startswith(("F8_E4M3", "F8_E5M2")):
-        stored = _fp8(parts, rule)
+        stored = as_fp8(parts, rule)
     elif len(weight.shape) >= 2 and weight.dtype in ("U8", "I8"):
-        stored = _fp4(parts, rule)
-    return Stored("unknown", parts) if foreign and stored.problems else stored
+        stored = as_fp4(parts, rule)
+    if stored.format == "unknown" or (foreign and stored.problems):
+        return _undecoded(parts, rule)
+    return stored
 
 
-def packed_shape(weight: Entry) -> tuple[int, ...]:
-    """[..., rows, bytes]. gpt-oss gives each block of bytes an axis of its own."""
-    if weight.name.endswith("blocks") and len(weight.shape) > 2:
-        return (*weight.shape[:-2], math.prod(weight.shape[-2:]))
-    return weight.shape
+def _is_opaque(parts: Mapping[str, Entry], rule: Rule) -> bool:
+    """Whether the weight is packed in a way that its dtype may hide, as NF4 is inside bfloat16."""
+    weight, scale = parts["weight"], parts.get("scale")
+    if parts.keys() & {"packing", "weight+", "scale+"} or OPAQUE_NAME.search(weight.name):
+        return True
+    if scale and scale.name.endswith((".absmax", ".SCB")):
+        return True
+    if rule.method == "bitsandbytes" and weight.shape[1:] == (1,):
+        return True
+    return weight.dtype in PLAIN and bool(PACKED_NAME.search(weight.name))
 
 
-def _fp4(parts: Mapping[str, Entry], rule: Rule) -> Stored:
-    weight, scale, overall = parts["weight"], parts.get("scale"), parts.get("global")
-    said = next((format for format in rule.formats if format in ("nvfp4", "mxfp4")), None)
-    format: str | None
-    if scale and scale.dtype == "F8_E4M3":
-        format = "nvfp4"
-    elif scale and scale.dtype not in EXPONENTS:
-        format = said if weight.dtype == "U8" else None  # integer formats have float scales
-    else:
-        format = "nvfp4" if overall else "mxfp4" if scale else said
-    if format is None:
-        return Stored("unknown", parts)
-    *stack, rows, size = packed_shape(weight)
-    width = 16 if format == "nvfp4" else 32
-    dtypes = ("F8_E4M3", "U8") if format == "nvfp4" else EXPONENTS
-    problems = _check(scale, "block scales", dtypes, [(*stack, rows, -(-2 * size // width))])
-    if 2 * size % width:
-        problems += [
-            Problem("misshapen-scale", f"{2 * size} columns are no whole blocks of {width}")
-        ]
-    if format == "nvfp4" and (overall or not weight.name.endswith("qdata")):  # torchao may omit it
-        problems += _check(overall, "global scale", tuple(PLAIN), _scalars(stack))
-    return Stored(format, parts, (1, width), tuple(problems))
+def _undecoded(parts: Mapping[str, Entry], rule: Rule) -> Stored:
+    if "scale" not in parts:
+        eight_bit = parts["weight"].dtype.startswith(("I8", "F8")) and rule.formats == ("unknown",)
+        if eight_bit or any(NEEDS_A_SCALE.search(entry.name) for entry in parts.values()):
+            problem = Problem("missing-scale", "the weight is quantised but has no scale")
+            return Stored("unknown", parts, problems=(problem,))
+    return Stored("unknown", parts)
 
 
-def _fp8(parts: Mapping[str, Entry], rule: Rule) -> Stored:
-    (*stack, rows, columns), scale = parts["weight"].shape, parts.get("scale")
-    block = rule.block or DEFAULT_BLOCK
-    down, across = -(-rows // block[0]), -(-columns // block[1])  # the last block may be partial
-    layouts = {
-        "fp8-tensor": ((rows, columns), _scalars(stack)),
-        "fp8-channel": ((1, columns), [(*stack, rows), (*stack, rows, 1)]),
-        "fp8-block": (block, [(*stack, down, across), (*stack, down, 1, across, 1)]),
-    }
-    if down == across == 1:
-        layouts["fp8-block"][1].extend(_scalars(stack))
-    said = [format for format in rule.formats if format in layouts]
-    if scale and (scale.name.endswith("_inv") or len(scale.shape) == len(stack) + 4):
-        said.append("fp8-block")
-    fits = [format for format in (*said, *layouts) if scale and scale.shape in layouts[format][1]]
-    format = next(iter(fits + said), "fp8")
-    block, shapes = layouts.get(format, (block, [shapes[0] for _, shapes in layouts.values()]))
-    problems = _check(scale, "scale", (*PLAIN, *EXPONENTS), shapes)
-    return Stored(format, parts, block, tuple(problems))
-
-
-def _scalars(stack: list[int]) -> list[tuple[int, ...]]:
-    return [(), (1,), (1, 1), *((*stack, *(1,) * n) for n in range(3))]
-
-
-def _check(
-    entry: Entry | None, what: str, dtypes: tuple[str, ...], shapes: list[tuple[int, ...]]
-) -> list[Problem]:
-    if entry is None:
-        return [Problem("missing-scale", f"the weight is quantised but has no {what}")]
-    if entry.dtype not in dtypes:
-        return [Problem("misshapen-scale", f"{entry.name} is {entry.dtype}, not {dtypes[0]}")]
-    if entry.shape not in shapes:
-        wanted = " or ".join(str(list(shape)) for shape in shapes[:3])
-        return [Problem("misshapen-scale", f"{entry.name} is {list(entry.shape)}, not {wanted}")]
-    return []
+def _plain(parts: Mapping[str, Entry], rule: Rule) -> Stored:
+    dtype = parts["weight"].dtype
+    spare = [e.name for e in parts.values() if WEIGHT_SCALE.search(e.name) or e.dtype == "F8_E8M0"]
+    if spare and not rule.unpacked and not (rule.method and "unknown" in rule.formats):
+        problem = Problem("unused-scale", f"the weight is {dtype}, but {spare[0]} exists")
+        return Stored(PLAIN[dtype], parts, problems=(problem,))
+    return Stored(PLAIN[dtype], parts)

@@ -2,29 +2,32 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from helpers.checkpoints.files import read_json
-from helpers.checkpoints.shards import Entry, read_header
+from helpers.checkpoints.shards import Entry, may_hold, read_header
+from helpers.checkpoints.weight_files import INDEX, SINGLE, choose, read_index
 from helpers.errors import InputError
 
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
+__all__ = ["INDEX", "SINGLE", "Checkpoint", "read_index"]
 
 
 class Checkpoint(Mapping[str, Tensor]):
     """Tensors by name, from a folder, a safetensors file or an index file.
 
-    With an index, a shard is opened only when one of its tensors is asked for.
+    In a folder it reads the files that `from_pretrained` reads. A shard that is absent or damaged
+    is an error only when one of its tensors is asked for.
 
     Attributes:
         folder: The folder that holds the files.
-        index: The index file, or None.
-        weight_map: The file name of each tensor.
+        index: The index file that is followed, or None.
+        weight_map: The file name of each tensor, as the index has it.
+        shards: The files in the order of loading. Of two copies of a tensor, the later counts.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -32,27 +35,42 @@ class Checkpoint(Mapping[str, Tensor]):
         self.is_folder = path.is_dir()
         self.folder = path if self.is_folder else path.parent
         self._headers: dict[str, dict[str, Entry]] = {}
-        files = _find_files(path) if self.is_folder else [path]
-        self.index = files[0] if files[0].suffix == ".json" else None
+        files = choose(path, self.config) if self.is_folder else [path.name]
+        single_first = self.is_folder and files == [SINGLE]
+        if single_first and self._indexes_single():
+            files = [INDEX]
+        self.index = self.folder / files[0] if files[0].endswith(".json") else None
         self.weight_map = read_index(self.index) if self.index else self._scan(files)
+        shards = set(self.weight_map.values() if self.index else files)
+        self.shards = sorted(shards, key=lambda name: (single_first and name == SINGLE, name))
 
     def __getitem__(self, name: str) -> Tensor:
         return self.entry(name).read()
 
     def __contains__(self, name: object) -> bool:
-        return name in self.weight_map
+        return name in self.weight_map or name in self.entries
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.weight_map)
+        yield from self.weight_map
+        yield from (name for name in self.entries if name not in self.weight_map)
 
     def __len__(self) -> int:
-        return len(self.weight_map)
+        return len(self.weight_map.keys() | self.entries.keys())
 
     @cached_property
     def config(self) -> dict[str, Any]:
         """`config.json`, or nothing if the folder has none."""
         path = self.folder / "config.json"
         return read_json(path) if os.path.lexists(path) else {}
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        """The tensors of every shard that can be read. A loader takes only files from the index."""
+        found: dict[str, Entry] = {}
+        for shard in self.shards:
+            with suppress(InputError):
+                found |= self.header(shard)
+        return found
 
     def header(self, shard: str) -> dict[str, Entry]:
         if shard not in self._headers:
@@ -61,40 +79,39 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def entry(self, name: str) -> Entry:
         """A tensor's dtype, shape and place, without its values."""
-        shard = self.weight_map[name]
-        if name not in self.header(shard):
-            raise InputError(f"{self.folder / shard}: lacks {name}, which the index places there")
-        return self.header(shard)[name]
+        return self.pick(self.entries, name)
 
-    def _scan(self, files: list[Path]) -> dict[str, str]:
-        found: dict[str, str] = {}
-        for file in files:
-            for name in self.header(file.name):
-                if found.setdefault(name, file.name) != file.name:
-                    raise InputError(f"{file}: holds {name}, as {found[name]} does, with no index")
+    def starting(self, starts: tuple[str, ...]) -> dict[str, Entry]:
+        """The part of `entries` whose names start in one of these ways, from fewer headers."""
+        found: dict[str, Entry] = {}
+        for shard in self.shards:
+            with suppress(InputError):
+                if may_hold(self.folder / shard, starts):
+                    found |= {n: e for n, e in self.header(shard).items() if n.startswith(starts)}
         return found
 
+    def pick(self, entries: Mapping[str, Entry], name: str) -> Entry:
+        """One of `entries`. If the index promises it and it is not there, the error says why."""
+        if shard := self.weight_map.get(name):
+            self.header(shard)  # if it cannot be read, a stray copy elsewhere is no substitute
+            if name not in entries:
+                path = self.folder / shard
+                raise InputError(f"{path}: lacks {name}, which the index places there")
+        return entries[name]
 
-def read_index(path: Path) -> dict[str, str]:
-    """The file name of each tensor. No name may lead out of the index's folder."""
-    weight_map = read_json(path).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(type(s) is str for s in weight_map.values()):
-        raise InputError(f"{path}: malformed index: it needs a weight_map of file names")
-    for shard in set(weight_map.values()):
-        if shard.startswith("/") or ".." in PurePosixPath(shard).parts or "\0" in shard:
-            raise InputError(f"{path}: malformed index: {shard!r} is outside its folder")
-    return weight_map
+    def _indexes_single(self) -> bool:
+        """Whether the index describes model.safetensors, and so is no other set of weights."""
+        with suppress(InputError):
+            return SINGLE in read_index(self.folder / INDEX).values()
+        return False
 
-
-def _find_files(folder: Path) -> list[Path]:
-    """The index, or else the safetensors files. Hidden files, such as macOS's, do not count."""
-    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    indexes = [name for name in names if name.endswith(".safetensors.index.json")]
-    if INDEX in indexes or (len(indexes) == 1 and SINGLE not in names):
-        return [folder / (INDEX if INDEX in indexes else indexes[0])]
-    if SINGLE in names:
-        return [folder / SINGLE]
-    if shards := [folder / name for name in names if name.endswith(".safetensors")]:
-        return shards
-    hint = "; name one of the folders in snapshots/" if "snapshots" in names else ""
-    raise InputError(f"{folder}: holds no safetensors file{hint}")
+    def _scan(self, files: list[str]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for file in files:
+            for name in self.header(file):
+                if found.setdefault(name, file) != file:
+                    raise InputError(
+                        f"{self.folder / file}: holds {name}, as {found[name]} does, with no "
+                        "index; name the file to read"
+                    )
+        return found

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from helpers.checkpoints.formats import PLAIN, Problem, Stored
 from helpers.checkpoints.shards import Entry
+from helpers.checkpoints.tiles import untiled
 
 PIECE = 1 << 24  # bytes
-MOST_PEEKS = 256  # blocks of one piece whose codes are read to see whether a zero scale matters
+MOST_PEEKS = 256  # blocks whose codes are read at a time, to see whether a zero scale matters
 
 # dtype: (the unsigned type of its bits, its sign bit, the lowest magnitude that is not finite)
 BITS = {
@@ -21,14 +23,18 @@ BITS = {
 }
 
 
-def bad_values(stored: Stored) -> Iterator[Problem]:
-    """A problem for each scale tensor with a value that is zero, negative or not finite."""
-    if stored.format == "unknown":
-        return
-    plain = stored.format in PLAIN.values()
-    for role in ("k_scale", "v_scale") + (() if plain else ("scale", "global", "input")):
-        if entry := stored.parts.get(role):
+def bad_values(stored: Stored, unpacked: bool = False) -> Iterator[Problem]:
+    """A problem for each scale tensor with a value that is zero, negative or not finite.
+
+    A plain weight's scales count only if it is `unpacked`, to be quantised as it is loaded.
+    """
+    idle = stored.format in PLAIN.values() and not unpacked
+    for role in ("k_scale", "v_scale") + (() if idle else ("scale", "global", "input")):
+        entry = stored.parts.get(role)
+        if entry and stored.format != "unknown":
             yield from _examine(stored, entry)
+        elif entry and entry.dtype in PLAIN:  # integer formats have uses for any finite scale
+            yield from (p for p in _examine(stored, entry) if p.code == "non-finite-scale")
 
 
 def _examine(stored: Stored, entry: Entry) -> Iterator[Problem]:
@@ -37,32 +43,47 @@ def _examine(stored: Stored, entry: Entry) -> Iterator[Problem]:
         return
     unsigned, sign, not_finite = BITS[dtype]
     counts = {"non-finite": 0, "negative": 0, "zero": 0}
-    for offset in range(0, entry.end - entry.start, PIECE):
-        bits = entry.raw(offset, PIECE).view(unsigned)
-        if bits.min() > 0 and bits.max() < not_finite:
+    for offset, piece in _pieces(stored, entry):
+        bits = piece.view(unsigned)
+        if not bits.size or (bits.min() > 0 and bits.max() < not_finite):
             continue
         magnitude = bits & (sign - 1) if sign else bits
         finite, zero = magnitude < not_finite, magnitude == 0
         counts["non-finite"] += int((~finite).sum())
         counts["negative"] += int((finite & ~zero & (bits != magnitude)).sum())
-        places = np.flatnonzero(zero)
-        sample = places[:: max(1, len(places) // MOST_PEEKS)] + offset // bits.itemsize
-        if any(_erases_codes(stored, entry, int(place)) for place in sample):
-            counts["zero"] += len(places)
+        counts["zero"] += _erasing(stored, entry, np.flatnonzero(zero) + offset // bits.itemsize)
     for kind, count in counts.items():
         if count:
             message = f"{entry.name} has {count:,} {kind} value{'s' * (count > 1)}"
             yield Problem(f"{kind}-scale", message)
 
 
-def _erases_codes(stored: Stored, entry: Entry, place: int) -> bool:
-    """A zero scale is harmless over weights that are zero anyway, as in a pruned row."""
-    if entry != stored.parts.get("scale") or stored.problems or not stored.block:
-        return True
-    if stored.format in ("nvfp4", "mxfp4"):
-        size, magnitude = stored.block[1] // 2, 0x77
-    elif stored.format == "fp8-channel":
-        size, magnitude = stored.block[1], 0x7F
+def _pieces(stored: Stored, entry: Entry) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    """Offsets and bytes. Swizzled scales come in their natural order, without the padding."""
+    size = entry.end - entry.start
+    if stored.tiled and size and entry is stored.parts["scale"]:
+        yield 0, untiled(entry.raw(0, size), stored.tiled).ravel()
     else:
-        return True
-    return bool((stored.parts["weight"].raw(place * size, size) & magnitude).any())
+        yield from ((offset, entry.raw(offset, PIECE)) for offset in range(0, size, PIECE))
+
+
+def _erasing(stored: Stored, entry: Entry, places: NDArray[np.intp]) -> int:
+    """How many of these zero scales erase a weight. In a pruned row, none does."""
+    if entry is not stored.parts.get("scale") or not stored.block:
+        return len(places)
+    if any(problem.code == "misshapen-scale" for problem in stored.problems):
+        return 0  # there is no telling which weights they cover, or whether they are padding
+    weight, (height, width) = stored.parts["weight"], stored.block
+    if stored.format in ("nvfp4", "mxfp4"):
+        size, magnitude = height * width // 2, 0x77
+    elif height == 1 and width and weight.shape[-1] % width == 0:
+        size, magnitude = width, 0x7F
+    else:
+        return len(places)
+    if not len(places) or weight.start == weight.end:
+        return 0
+    apart = weight.shape[-1] if stored.transposed else 1  # the bytes of one block
+    codes = np.memmap(weight.path, np.uint8, "r", weight.start, weight.end - weight.start)
+    blocks = np.asarray(codes).reshape(-1, size, apart)
+    batches = (places[start : start + MOST_PEEKS] for start in range(0, len(places), MOST_PEEKS))
+    return sum(int((blocks[at // apart, :, at % apart] & magnitude).any(1).sum()) for at in batches)

@@ -4,7 +4,9 @@ The safetensors library maps whole files and reports most damage as one error. R
 here keeps memory at the size of what was asked for, and lets an error name its cause.
 """
 
+import json
 import math
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from helpers.checkpoints.files import JSON_LIMIT, open_file, parse_object
+from helpers.checkpoints.files import GGUF, JSON_LIMIT, PICKLE, open_file, parse_object
 from helpers.errors import InputError
 
 DTYPES = {
@@ -29,6 +31,8 @@ DTYPES = {
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
 }
+PLAIN_DTYPES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32", "F64": "fp64"}
+SIGNATURES = {b"GGUF": GGUF, b"PK\x03\x04": PICKLE, b"\x80\x02\x8a\x0a": PICKLE}
 
 
 class Entry(NamedTuple):
@@ -40,6 +44,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     start: int
     end: int
+    note: str = ""  # what the header's metadata says about it: torchao describes its packing there
 
     def read(self) -> Tensor:
         if self.dtype not in DTYPES:
@@ -52,10 +57,13 @@ class Entry(NamedTuple):
     def raw(self, offset: int, size: int) -> NDArray[np.uint8]:
         """Up to `size` of the tensor's bytes, from `offset` on."""
         data = np.empty(min(size, self.end - self.start - offset), np.uint8)
-        with self.path.open("rb") as file:
+        with open(self.path, "rb", buffering=0) as file:
             file.seek(self.start + offset)
-            if file.readinto(data.data) != len(data):
-                raise InputError(f"{self.path}: truncated inside {self.name}")
+            rest = data.data
+            while rest:
+                if not (count := file.readinto(rest)):
+                    raise InputError(f"{self.path}: truncated inside {self.name}")
+                rest = rest[count:]
         return data
 
 
@@ -64,6 +72,8 @@ def read_header(path: Path) -> dict[str, Entry]:
     with open_file(path) as file:
         size, lead = path.stat().st_size, file.read(9)
         length = int.from_bytes(lead[:8], "little")
+        if lead[:4] in SIGNATURES and 8 + length > min(size, JSON_LIMIT):
+            raise InputError(f"{path}: is {SIGNATURES[lead[:4]]}")
         if size < 8:
             raise InputError(f"{path}: truncated: it has only {size} bytes")
         if length > JSON_LIMIT:
@@ -74,8 +84,12 @@ def read_header(path: Path) -> dict[str, Entry]:
             raise InputError(f"{path}: truncated inside its header")
         file.seek(8)
         header = parse_object(file.read(length), f"{path}: header")
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None)
     entries = {name: _entry(path, name, fields, 8 + length) for name, fields in header.items()}
+    if isinstance(metadata, dict):
+        for name in [name for name in entries if name.endswith("_qdata")]:
+            note = metadata.get(re.sub(r"\._(\w+)_qdata$", r".\1", name), "")
+            entries[name] = entries[name]._replace(note=str(note))
     reached = 8 + length
     for entry in sorted(entries.values(), key=lambda entry: (entry.start, entry.end)):
         if entry.start < reached:
@@ -84,6 +98,14 @@ def read_header(path: Path) -> dict[str, Entry]:
     if reached > size:
         raise InputError(f"{path}: truncated: it has {size:,} bytes of {reached:,}")
     return entries
+
+
+def may_hold(path: Path, starts: tuple[str, ...]) -> bool:
+    """False if no tensor's name starts in one of these ways. It spares parsing the header."""
+    with open_file(path) as file:
+        text = file.read(min(int.from_bytes(file.read(8), "little"), JSON_LIMIT))
+    spellings = [json.dumps(start, ensure_ascii=False)[:-1] for start in starts]
+    return any(one.encode(errors="replace") in text for one in (*spellings, "\\u", "\\/"))
 
 
 def _entry(path: Path, name: str, fields: Any, data: int) -> Entry:

@@ -8,15 +8,19 @@ from dataclasses import asdict
 from helpers.checkpoints.audit import audit as examine
 from helpers.checkpoints.differences import differences
 from helpers.checkpoints.dumps import Dump
-from helpers.errors import one_line
+from helpers.errors import InputError, one_line
 from helpers.values import plain
 
 
 def audit(options: Namespace) -> int:
     result = examine(options.folder)
     findings = [finding._asdict() for finding in result.findings]
-    report = {"modules": result.modules, "findings": findings}
+    report = vars(result) | {"findings": findings, "ok": result.ok}
     print(json.dumps(report, indent=2) if options.json else result)
+    if not result.ok and not findings:
+        raise InputError(
+            f"{options.folder}: holds no module in a known format, so none was checked"
+        )
     return 1 if findings else 0
 
 

@@ -4,7 +4,7 @@ import difflib
 import os
 
 import torch
-from jaxtyping import Float32
+from jaxtyping import Float32, Shaped
 from torch import Tensor
 
 from helpers.checkpoints import fp4
@@ -13,6 +13,8 @@ from helpers.checkpoints.formats import PLAIN, Stored, group_by_module, identify
 from helpers.checkpoints.reader import Checkpoint
 from helpers.checkpoints.scales import bad_values
 from helpers.checkpoints.shards import Entry
+from helpers.checkpoints.tiles import untiled
+from helpers.checkpoints.weight_files import ADAPTER
 from helpers.errors import InputError
 
 
@@ -21,7 +23,8 @@ def load_weight(
 ) -> Float32[Tensor, "..."]:
     """The weight of `module`, decoded to float32. Only that module's tensors are read.
 
-    It takes NVFP4, MXFP4, FP8 and plain weights. Another format or a bad scale is an error.
+    It takes NVFP4, MXFP4, MXFP8, FP8 and plain weights, and keeps their axes in the stored order.
+    Another format or a bad scale is an error.
     """
     if not isinstance(checkpoint_dir, Checkpoint):
         checkpoint_dir = Checkpoint(checkpoint_dir)
@@ -31,22 +34,38 @@ def load_weight(
 def find_module(checkpoint: Checkpoint, module: str) -> Stored:
     """How `module` is stored, once it is known to be sound and in a format that can be decoded."""
     module = module.removesuffix(".weight")
-    names = group_by_module(name for name in checkpoint if name.startswith(module)).get(module)
+    starts = module.removesuffix("_weight"), "._".join(module.rsplit(".", 1))  # torchao adds "_"
+    entries = checkpoint.starting(starts)
+    promised = [name for name in checkpoint.weight_map if name.startswith(starts)]
+    names = group_by_module([*promised, *entries]).get(module)
     if names is None:
-        close = difflib.get_close_matches(module, list(group_by_module(checkpoint))[:2000], n=1)
-        hint = f"; did you mean {close[0]!r}?" if close else ""
-        raise InputError(f"{checkpoint.folder}: has no module {module!r}{hint}")
-    parts = {role: checkpoint.entry(name) for role, name in names.items()}
+        raise InputError(
+            f"{checkpoint.folder}: has no module {module!r}{_hint(checkpoint, module)}"
+        )
+    parts = {role: checkpoint.pick(entries, name) for role, name in names.items()}
     stored = identify(parts, read_rules(checkpoint)(module))
     where = f"{checkpoint.folder}: {module}"
     of_weight = {role: e for role, e in parts.items() if role in ("weight", "scale", "global")}
     for problem in stored.problems or bad_values(stored._replace(parts=of_weight)):
         raise InputError(f"{where}: {problem.message}")
-    shifted = "zero_point" in parts and parts["zero_point"].read().float().any()
+    quantised = stored.format not in PLAIN.values()
+    shifted = quantised and "zero_point" in parts and parts["zero_point"].read().float().any()
     if stored.format == "unknown" or shifted:
-        found = ", ".join(f"{e.name.removeprefix(module)[1:]} is {e.dtype}" for e in parts.values())
-        raise InputError(f"{where}: unknown format: {found}")
+        found = (f"{e.name.removeprefix(f'{module}.')} is {e.dtype}" for e in parts.values())
+        raise InputError(f"{where}: unknown format: {', '.join(found)}")
     return stored
+
+
+def _hint(checkpoint: Checkpoint, module: str) -> str:
+    if module in checkpoint:
+        dtype = checkpoint.entry(module).dtype
+        return f"; that {dtype} tensor is no weight of a known format, but Checkpoint reads it"
+    if checkpoint.shards == [ADAPTER]:
+        return "; it is an adapter, and the base model's weights are elsewhere"
+    if module == "lm_head" and checkpoint.config.get("tie_word_embeddings"):
+        return "; it is tied to the input embedding, so load that"
+    close = difflib.get_close_matches(module, list(group_by_module(checkpoint))[:2000], n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
 
 
 def decoded(stored: Stored) -> Float32[Tensor, "..."]:
@@ -55,22 +74,27 @@ def decoded(stored: Stored) -> Float32[Tensor, "..."]:
         return weight.float()
     if stored.format in ("nvfp4", "mxfp4"):
         codes = weight.view(torch.uint8).reshape(packed_shape(stored.parts["weight"]))
-        return fp4.decode(codes, scales_of(stored) * _global_scale(stored))
+        scales = scales_of(stored) * _global_scale(stored)
+        if stored.transposed:
+            return fp4.decode(codes.mT.contiguous(), scales.mT.contiguous()).mT.contiguous()
+        return fp4.decode(codes, scales)
     return _scaled_fp8(weight, stored)
 
 
 def as_nvfp4(stored: Stored) -> fp4.NVFP4:
-    """An NVFP4 module's tensors, still packed, with a global scale that multiplies."""
+    """An NVFP4 matrix, still packed, with unswizzled scales and a global scale that multiplies."""
+    weight = stored.parts["weight"]
     if stored.format != "nvfp4":
-        raise InputError(f"{stored.parts['weight'].name} is {stored.format}, not nvfp4")
-    codes, scales = stored.parts["weight"].read(), stored.parts["scale"].read()
-    overall = _global_scale(stored).squeeze()
-    return fp4.NVFP4(codes.view(torch.uint8), scales.view(torch.float8_e4m3fn), overall)
+        raise InputError(f"{weight.name} is {stored.format}, not nvfp4")
+    if len(weight.shape) > 2:
+        raise InputError(f"{weight.name} is a stack of {weight.shape[0]} matrices, not one")
+    scales, overall = _scales(stored).view(torch.float8_e4m3fn), _global_scale(stored).squeeze()
+    return fp4.NVFP4(weight.read().view(torch.uint8), scales, overall)
 
 
 def scales_of(stored: Stored) -> Float32[Tensor, "..."]:
     """The module's own scales as numbers. Bytes are E4M3 in NVFP4, and exponents elsewhere."""
-    scales = stored.parts["scale"].read()
+    scales = _scales(stored)
     if scales.dtype == torch.uint8:
         nvfp4 = stored.format == "nvfp4"
         scales = scales.view(torch.float8_e4m3fn if nvfp4 else torch.float8_e8m0fnu)
@@ -80,18 +104,29 @@ def scales_of(stored: Stored) -> Float32[Tensor, "..."]:
     return scales.float()
 
 
+def _scales(stored: Stored) -> Shaped[Tensor, "..."]:
+    scales = stored.parts["scale"].read()
+    if not stored.tiled:
+        return scales
+    natural = untiled(scales.view(torch.uint8).numpy(), stored.tiled)
+    return torch.from_numpy(natural).view(scales.dtype)
+
+
 def multiplier(entry: Entry) -> Float32[Tensor, "..."]:
     """A global or input scale, as a factor. compressed-tensors stores their reciprocals."""
     value = entry.read().float()
     return 1 / value if entry.name.endswith("_global_scale") else value
 
 
-def _global_scale(stored: Stored) -> Float32[Tensor, "*stack 1 1"]:
+def _global_scale(stored: Stored) -> Float32[Tensor, "*stack #rows 1"]:
     if stored.format != "nvfp4" or "global" not in stored.parts:
         return torch.ones(1, 1, dtype=torch.float32)
     value = multiplier(stored.parts["global"])
-    stack = stored.parts["scale"].shape[:-2] if value.numel() > 1 else ()
-    return value.reshape(*stack, 1, 1)
+    if value.numel() == 1:
+        return value.reshape(1, 1)
+    *stack, rows, _ = packed_shape(stored.parts["weight"])
+    value = value.reshape(*stack, -1, 1)  # one for each expert, or for each half of its rows
+    return value.repeat_interleave(rows // 2, dim=-2) if value.shape[-2] == 2 else value
 
 
 def _scaled_fp8(weight: Tensor, stored: Stored) -> Float32[Tensor, "*stack rows columns"]:

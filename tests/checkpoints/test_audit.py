@@ -1,6 +1,5 @@
 import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,20 +14,14 @@ from helpers.systems.deepseek_v4.samples import MODELOPT_EXPORT
 LAYER = "model.layers.0"
 DOWN, KEY = f"{LAYER}.mlp.down_proj", f"{LAYER}.self_attn.k_proj"
 FP8 = torch.float8_e4m3fn
-MANUAL = Path(__file__).parents[2] / "book/manual/checkpoints.md"
 
 
-def found(folder):
-    result = audit(folder)
-    for name in {*result.modules.values(), *(finding.code for finding in result.findings)}:
-        assert f"`{name}`" in MANUAL.read_text()
-    return [(finding.module, finding.code) for finding in result.findings]
-
-
-def test_real_exports_are_sound_and_named(real_export):
-    format = re.search("nvfp4|mxfp4|fp8.*", real_export.name)[0]
+def test_real_exports_are_sound_and_named(real_export, decoded_module, found):
+    format = re.search("nvfp4|mxfp.|bf16|fp8(-[a-z]+)?", real_export.name)[0]
     format = {"fp8": "fp8-tensor", "fp8-dynamic": "fp8-channel"}.get(format, format)
-    assert audit(real_export).modules[DOWN] == format and found(real_export) == []
+    result = audit(real_export)
+    assert result.modules[decoded_module] == format and found(real_export) == [] and result.ok
+    assert "unknown" not in result.modules.values()
 
 
 def test_the_command_on_modelopts_deepseek_export(capsys):
@@ -57,6 +50,9 @@ SCALES = [
     ("compressed-tensors-fp8-block", "weight_scale"),
     ("modelopt-fp8-block", "weight_scale"),
     ("transformers-fp8-block", "weight_scale_inv"),
+    ("torchao-nvfp4", "_weight_scale"),
+    ("torchao-nvfp4", "_weight_per_tensor_scale"),
+    ("torchao-fp8-channel", "_weight_scale"),
 ]
 DAMAGE = {
     "missing-scale": None,
@@ -69,7 +65,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize(("name", "suffix"), SCALES)
 @pytest.mark.parametrize("code", DAMAGE)
-def test_one_damaged_scale_is_one_finding(copy_of, name, suffix, code):
+def test_one_damaged_scale_is_one_finding(copy_of, name, suffix, code, found):
     copy = copy_of(name)
     scale = copy.tensors.pop(f"{DOWN}.{suffix}")
     if DAMAGE[code]:
@@ -77,7 +73,7 @@ def test_one_damaged_scale_is_one_finding(copy_of, name, suffix, code):
     assert found(copy.save()) == [(DOWN, code)]
 
 
-def test_exponent_and_input_scales(copy_of):
+def test_exponent_and_input_scales(copy_of, found):
     copy = copy_of("modelopt-mxfp4")
     copy.tensors[f"{DOWN}.weight_scale"][3, 1] = 255
     assert found(copy.save()) == [(DOWN, "non-finite-scale")]
@@ -87,7 +83,7 @@ def test_exponent_and_input_scales(copy_of):
     assert found(copy.save()) == [(DOWN, "non-finite-scale"), (KEY, "missing-scale")]
 
 
-def test_a_zero_scale_over_zero_weights_is_sound(copy_of):
+def test_a_zero_scale_over_zero_weights_is_sound(copy_of, found):
     copy = copy_of("modelopt-nvfp4")
     copy.tensors[f"{DOWN}.weight_scale"].view(torch.uint8)[5, 2] = 0
     copy.tensors[f"{DOWN}.weight"][5, 16:24] = 0x80
@@ -95,7 +91,7 @@ def test_a_zero_scale_over_zero_weights_is_sound(copy_of):
 
 
 @pytest.mark.parametrize(("name", "suffix"), SCALES[1:3])
-def test_fused_layers_share_a_global_scale(copy_of, name, suffix):
+def test_fused_layers_share_a_global_scale(copy_of, name, suffix, found):
     copy = copy_of(name)
     for module in (KEY, f"{LAYER}.mlp.up_proj", DOWN):
         copy.tensors[f"{module}.{suffix}"] *= 1.01
@@ -106,19 +102,19 @@ def test_fused_layers_share_a_global_scale(copy_of, name, suffix):
 @pytest.mark.parametrize(
     "pattern", [DOWN, "*.down_proj", f"{LAYER}.mlp.down*", "layers.0.mlp.down_proj"]
 )
-def test_excluded_but_quantised(copy_of, pattern):
+def test_excluded_but_quantised(copy_of, pattern, found):
     copy = copy_of("modelopt-nvfp4")
     copy.configure("hf_quant_config.json", exclude_modules=["lm_head", pattern, "model.layers.00"])
     assert found(copy.folder) == [(DOWN, "stored-quantised")]
 
 
-def test_compressed_tensors_ignore_list(copy_of):
+def test_compressed_tensors_ignore_list(copy_of, found):
     copy = copy_of("compressed-tensors-fp8")
     copy.configure(ignore=["re:.*down_proj$"])
     assert found(copy.folder) == [("lm_head", "stored-plain"), (DOWN, "stored-quantised")]
 
 
-def test_mixed_precision_keys_may_name_a_parent(copy_of):
+def test_mixed_precision_keys_may_name_a_parent(copy_of, found):
     copy = copy_of("modelopt-nvfp4")
     layers = {f"{LAYER}.mlp": "NVFP4", f"{LAYER}.self_attn": "NVFP4", KEY: "FP8"}
     layers = {name: {"quant_algo": algorithm} for name, algorithm in layers.items()}
@@ -126,7 +122,7 @@ def test_mixed_precision_keys_may_name_a_parent(copy_of):
     assert found(copy.folder) == [(KEY, "format-mismatch")]
 
 
-def test_modules_excluded_from_nvfp4_may_stay_fp8(written):
+def test_modules_excluded_from_nvfp4_may_stay_fp8(written, found):
     tensors = {
         "layers.0.attn.wo_a.weight": torch.ones(130, 4).to(FP8),
         "layers.0.attn.wo_a.scale": torch.ones(2, 1).to(torch.float8_e8m0fnu),
@@ -158,13 +154,13 @@ def test_other_formats_are_unknown_and_no_finding(written, tensors):
     assert "1 in an unknown format" in str(result)
 
 
-def test_a_scale_without_a_quantised_weight(written):
+def test_a_scale_without_a_quantised_weight(written, found):
     tensors = {"a.weight": torch.ones(2, 2), "a.weight_scale": torch.ones(1)}
     folder = written(tensors | {"b.weight_scale": torch.ones(1), "norm.scale": torch.zeros(2)})
     assert found(folder) == [("a", "unused-scale"), ("b", "missing-tensor")]
 
 
-def test_what_the_index_promises(copy_of):
+def test_what_the_index_promises(copy_of, found):
     copy = copy_of("modelopt-nvfp4")
     places = dict.fromkeys(copy.tensors, "model.safetensors")
     places[f"{KEY}.weight_scale"] = "gone.safetensors"
@@ -177,12 +173,12 @@ def test_what_the_index_promises(copy_of):
     ]
 
 
-def test_numbered_shards_without_an_index(tmp_path):
+def test_numbered_shards_without_an_index(tmp_path, found):
     save_file({"a.weight": torch.ones(1)}, tmp_path / "model-00002-of-00002.safetensors")
     assert found(tmp_path) == [("model-00001-of-00002.safetensors", "missing-shard")]
 
 
-def test_a_hub_cache_folder_with_a_bom_and_crlf(copy_of, tmp_path):
+def test_a_hub_cache_folder_with_a_bom_and_crlf(copy_of, tmp_path, found):
     blobs, snapshot = copy_of("modelopt-nvfp4").folder, tmp_path / "snapshot"
     snapshot.mkdir()
     for number, file in enumerate(list(blobs.iterdir())):

@@ -35,7 +35,7 @@ def test_it_reads_what_safetensors_writes(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_shard_is_opened_only_when_asked_for(tmp_path, encoding):
+def test_a_missing_shard_matters_only_when_asked_for(tmp_path, encoding):
     (tmp_path / "blob").write_bytes(GOOD)
     (tmp_path / "1.safetensors").symlink_to("blob")
     index = {"weight_map": {"a": "1.safetensors", "b": "2.safetensors", "c": "1.safetensors"}}

@@ -12,8 +12,8 @@ MODULE = "model.layers.0.mlp.down_proj"
 FP8 = torch.float8_e4m3fn
 
 
-def test_decoding_matches_the_tool_that_wrote_it(real_export, expected):
-    ours, theirs = load_weight(real_export, MODULE), expected[real_export.name]
+def test_decoding_matches_the_tool_that_wrote_it(real_export, decoded_module, expected):
+    ours, theirs = load_weight(real_export, decoded_module), expected[real_export.name]
     assert ours.dtype == torch.float32
     # compressed-tensors decodes to bfloat16, and divides by the global scale where we multiply.
     steps = 1 if real_export.name == "compressed-tensors-nvfp4" else 0
@@ -110,3 +110,8 @@ def test_deepseeks_own_fp4_experts(written, dtype):
 def test_it_never_guesses(written, tensors, message):
     with pytest.raises(InputError, match=message):
         load_weight(written(tensors), "m")
+
+
+def test_block_scales_that_lost_an_axis_of_one(written):
+    tensors = {"m.weight": torch.ones(4, 256).to(FP8), "m.weight_scale_inv": torch.tensor([2.0, 3])}
+    assert load_weight(written(tensors), "m")[0, 127:129].tolist() == [2, 3]
