@@ -37,7 +37,7 @@ MOVED = {
     "numerics.finding": "numerics.diagnosis.finding",
     "numerics.history": "numerics.diagnosis.repeated_calls",
     "numerics.isolation": "numerics.diagnosis.neighbours",
-    "numerics.jitter": "numerics.diagnosis.jitter",
+    "numerics.jitter": "numerics.rounding.jitter",
     "numerics.layers": "numerics.divergence.layer_errors",
     "numerics.memory": "performance.memory",
     "numerics.parity": "checks.decode",

@@ -9,10 +9,14 @@ from torch import Tensor
 from helpers.checkpoints.dumps import Dump
 from helpers.errors import InputError
 from helpers.numerics.comparison import Comparison, compare
+from helpers.numerics.report import counted
+from helpers.numerics.tolerance import gap_between, nans_in
+
+BEFORE_LAYERS = re.compile(r"input|embed|\bw[tp]e\b")
 
 
 class Difference(NamedTuple):
-    """How one key compares. `status` is "equal", "close", "differs", "shape" or "missing"."""
+    """How one key compares. It is "equal", "close", "differs", "shape", "missing" or "nan"."""
 
     key: str
     status: str
@@ -27,8 +31,8 @@ class Difference(NamedTuple):
 def differences(a: Dump, b: Dump, tolerance: float | None = None) -> Iterator[Difference]:
     """A result for each key of either dump. `b` is the expected one.
 
-    Values within a relative error of `tolerance` are "close". A tensor with no name, as in a .npy
-    file, is paired with the other dump's tensor if that has only one.
+    Values within a relative error of `tolerance` are "close", unless a row or a value stands out.
+    A tensor with no name, as in a .npy file, is paired with the other dump's only tensor.
     """
     if len(a.keys) == len(b.keys) == 1 and "" in (*a.keys, *b.keys):
         yield _of(a.keys[0] or b.keys[0], a.read(*a.keys), b.read(*b.keys), tolerance)
@@ -42,11 +46,12 @@ def differences(a: Dump, b: Dump, tolerance: float | None = None) -> Iterator[Di
 
 
 def _in_natural_order(keys: list[str]) -> list[str]:
-    """Numbered keys by their numbers, so that layers.2 is before layers.10. Others follow them."""
+    """Inputs and embeddings, then layers.2 before layers.10, and then keys with no number."""
 
-    def place(key: str) -> tuple[bool, list[Any]]:
+    def place(key: str) -> tuple[int, list[Any]]:
         parts = re.split(r"([0-9]{1,18})", key)
-        return len(parts) == 1, [int(part) if n % 2 else part for n, part in enumerate(parts)]
+        stage = 1 if len(parts) > 1 else 0 if BEFORE_LAYERS.search(key) else 2
+        return stage, [int(part) if n % 2 else part for n, part in enumerate(parts)]
 
     return sorted(dict.fromkeys(keys), key=place)
 
@@ -61,6 +66,16 @@ def _of(key: str, a: Tensor, b: Tensor, tolerance: float | None) -> Difference:
     detail = str(numbers).replace("\n", "; ")
     if a.dtype != b.dtype:
         detail += f" ({a.dtype} against {b.dtype})".replace("torch.", "")
-    close = tolerance is not None and numbers.rel_l2 <= tolerance
-    status = "equal" if numbers.equal else "close" if close else "differs"
+    status = "equal" if numbers.equal else "differs"
+    if not numbers.equal and tolerance is not None:
+        gap = gap_between(a, b)
+        status = "close" if gap.error <= tolerance else "differs"
+        detail += (
+            f"; yet, any masks aside, {gap.where}"
+            if numbers.rel_l2 <= tolerance < gap.error
+            else ""
+        )
+    if status != "differs" and (nans := nans_in(b)):
+        status = "nan" if nans == b.numel() else status
+        detail += f"; {counted(nans, 'value')} NaN in both"
     return Difference(key, status, detail, numbers)

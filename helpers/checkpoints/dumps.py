@@ -17,10 +17,11 @@ from helpers.checkpoints.files import open_file
 from helpers.checkpoints.safe_pickle import Refused, load_allowing
 from helpers.checkpoints.shards import read_header
 from helpers.errors import InputError
-from helpers.numerics.comparison import as_tensor
+from helpers.numerics.conversion import as_tensor
+from helpers.numerics.nested import NUMBER as NUMBER
+from helpers.numerics.nested import is_numeric
 
 MOST_ENTRIES = 1_000_000
-NUMBER = bool | int | float | complex | np.number | np.bool_
 # What a .pt file may name beyond torch's own safe list: NumPy's arrays of numbers.
 NUMPY_TYPES = [
     bytes,
@@ -62,10 +63,7 @@ class Dump:
             value = self._readers[key]()
             if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
                 raise ValueError(f"its NumPy dtype {value.dtype} is not a kind of number")
-            tensor = as_tensor(value)
-            if tensor.is_meta:
-                raise ValueError("it is a meta tensor, which has no values")
-            return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+            return as_tensor(value)
 
     def _open(self) -> None:
         with open_file(self.path) as file:
@@ -133,9 +131,7 @@ def _entries(value: Any, *key: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_numeric(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return bool(value) and all(isinstance(item, NUMBER) for item in value)
-    return isinstance(value, Tensor | np.ndarray | NUMBER)
+    return isinstance(value, np.ndarray) or is_numeric(value)  # `read` refuses other arrays
 
 
 def _holds_text(archive: zipfile.ZipFile, name: str) -> bool:

@@ -9,6 +9,7 @@ from helpers.checkpoints.audit import audit as examine
 from helpers.checkpoints.differences import differences
 from helpers.checkpoints.dumps import Dump
 from helpers.errors import InputError, one_line
+from helpers.numerics.comparison import Comparison
 from helpers.values import plain
 
 
@@ -28,13 +29,19 @@ def compare(options: Namespace) -> int:
     a, b = Dump(options.a), Dump(options.b)
     results = list(differences(a, b, options.tolerance))
     others = list(dict.fromkeys(a.others + b.others))
+    first = next((result.key for result in results if not result.ok), None)
+    if first is None and not any(result.numbers and result.numbers.total for result in results):
+        raise InputError(f"{options.a}: its tensors are all empty, so nothing was compared")
     if options.json:
         keys = {
-            key: {"status": status, "detail": detail} | (asdict(numbers) if numbers else {})
+            key: {"status": status, "detail": detail} | _figures(numbers)
             for key, status, detail, numbers in results
         }
-        print(json.dumps(plain({"keys": keys, "not_compared": others}), indent=2))
+        report = {"first_difference": first, "keys": keys, "not_compared": others}
+        print(json.dumps(plain(report), indent=2))
     else:
+        if first is not None and results[0].ok:  # otherwise it is on top already
+            print(one_line(f"first difference: {first}"))
         for key, status, detail, _ in results:
             print(one_line(f"{status:8} {key or '(no name)'}: {detail}"))
         if others:
@@ -42,3 +49,8 @@ def compare(options: Namespace) -> int:
         counts = Counter(result.status for result in results)
         print(", ".join(f"{status}: {count}" for status, count in counts.items()))
     return 0 if all(result.ok for result in results) else 1
+
+
+def _figures(numbers: Comparison | None) -> dict[str, object]:
+    fields = asdict(numbers) if numbers else {}
+    return {name: value for name, value in fields.items() if name not in ("parts", "skipped")}

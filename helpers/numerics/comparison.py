@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,9 @@ import torch
 from jaxtyping import Bool, Float64, Shaped
 from torch import Tensor
 
-from helpers.numerics.report import Report
+from helpers.numerics.conversion import as_tensor, is_one_array
+from helpers.numerics.nested import is_numeric, leaves
+from helpers.numerics.report import Report, some_of
 
 PIECE = 1 << 20  # elements widened to float64 at a time
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -27,11 +29,15 @@ class Comparison(Report):
         rel_l2: The length of the difference over the length of `expected`.
         max_ulp: The largest difference in steps of `actual`'s dtype, to which `expected` is
             first rounded.
-        first_mismatch: The first index at which the values differ, or None.
+        first_mismatch: The first index at which the values differ, or None. In a nested result
+            it starts with the keys of the part.
         mismatches: How many values differ.
         total: How many values were compared.
+        parts: In a nested result, each part's path and its own comparison.
+        skipped: In a nested result, the paths of objects that hold no numbers.
 
-    A NaN or an infinity that the other side lacks makes the three distances infinite.
+    A NaN or an infinity that the other side lacks makes the three distances infinite. Those of a
+    nested result are its worst part's, so that a large tensor cannot hide a small one.
     """
 
     equal: bool
@@ -39,25 +45,74 @@ class Comparison(Report):
     max_abs: float
     rel_l2: float
     max_ulp: float
-    first_mismatch: tuple[int, ...] | None
+    first_mismatch: tuple[Any, ...] | None
     mismatches: int
     total: int
+    parts: tuple[tuple[str, "Comparison"], ...] = ()
+    skipped: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         if self.equal:
-            return f"{'same bits' if self.same_bits else 'equal'} in all {self.total:,} values"
-        return (
-            f"{self.mismatches:,} of {self.total:,} values differ "
-            f"({100 * self.mismatches / self.total:.3g}%), first at {self.first_mismatch}\n"
-            f"max_abs {self.max_abs:.3g}, rel_l2 {self.rel_l2:.3g}, max_ulp {self.max_ulp:,.0f}"
-        )
+            lines = [f"{'same bits' if self.same_bits else 'equal'} in all {self.total:,} values"]
+        else:
+            lines = [
+                f"{self.mismatches:,} of {self.total:,} values differ "
+                f"({100 * self.mismatches / self.total:.3g}%), first at {self.first_mismatch}",
+                f"max_abs {self.max_abs:.3g}, rel_l2 {self.rel_l2:.3g}, "
+                f"max_ulp {self.max_ulp:,.0f}",
+            ]
+        if differing := [path for path, part in self.parts if not part.equal]:
+            lines.append(f"parts that differ: {some_of(differing)}")
+        if self.skipped:
+            lines.append(f"not numbers, so not compared: {some_of(self.skipped)}")
+        return "\n".join(lines)
 
 
-def compare(actual: Shaped[Tensor, "*shape"], expected: Shaped[Tensor, "*shape"]) -> Comparison:
-    """Measure the difference between two tensors or arrays of one shape.
+def compare(actual: Any, expected: Any) -> Comparison:
+    """Measure the difference between two tensors or arrays of one shape, or two nests of them.
 
-    They may differ in dtype and device. Shapes are never broadcast.
+    They may differ in dtype and device. Shapes are never broadcast, and nests need the same parts.
     """
+    if is_one_array(actual) and is_one_array(expected):
+        return _compare_arrays(actual, expected)
+    ours, theirs = ({leaf.keys: leaf for leaf in leaves(side)} for side in (actual, expected))
+    if not any(is_numeric(leaf.value) for leaf in (*ours.values(), *theirs.values())):
+        raise TypeError(f"expected a tensor or an array of numbers, not {type(actual).__name__}")
+    for name, one, other in (("actual", ours, theirs), ("expected", theirs, ours)):
+        if extra := [leaf.path or "a bare value" for k, leaf in one.items() if k not in other]:
+            raise ValueError(f"the parts differ: only {name} has {some_of(extra)}")
+    parts, skipped = [], []
+    for keys, path, right in theirs.values():
+        value = ours[keys].value
+        if is_numeric(value) or is_numeric(right):
+            try:
+                parts.append((keys, path, _compare_arrays(value, right)))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"at {path}: {error}") from error
+        elif not isinstance(right, str | bytes):
+            skipped.append(path)
+        elif value != right:
+            raise ValueError(f"at {path}: the text differs, and has no distance")
+    return replace(_together(parts), skipped=tuple(skipped))
+
+
+def _together(parts: list[tuple[tuple[Any, ...], str, Comparison]]) -> Comparison:
+    each = [part for _, _, part in parts]
+    firsts = ((*keys, *p.first_mismatch) for keys, _, p in parts if p.first_mismatch is not None)
+    return Comparison(
+        equal=all(part.equal for part in each),
+        same_bits=all(part.same_bits for part in each),
+        max_abs=max(part.max_abs for part in each),
+        rel_l2=max(part.rel_l2 for part in each),
+        max_ulp=max(part.max_ulp for part in each),
+        first_mismatch=next(firsts, None),
+        mismatches=sum(part.mismatches for part in each),
+        total=sum(part.total for part in each),
+        parts=tuple((path, part) for _, path, part in parts),
+    )
+
+
+def _compare_arrays(actual: Any, expected: Any) -> Comparison:
     actual, expected = as_tensor(actual), as_tensor(expected)
     if actual.shape != expected.shape:
         raise ValueError(
@@ -90,18 +145,6 @@ def compare(actual: Shaped[Tensor, "*shape"], expected: Shaped[Tensor, "*shape"]
     return Comparison(not mismatches, False, max_abs, rel_l2, max_ulp, first, mismatches, seen)
 
 
-def as_tensor(value: Any) -> Shaped[Tensor, "..."]:
-    """A real tensor without gradients. Complex values gain a last axis of two."""
-    if not isinstance(value, Tensor):
-        array = np.asarray(value)
-        if array.dtype.kind not in "biufc":
-            raise TypeError(f"expected a tensor or an array of numbers, not {type(value).__name__}")
-        native = array.dtype.newbyteorder("=")
-        value = torch.from_numpy(np.require(array, native, ["C", "W"]))
-    value = value.detach()
-    return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
-
-
 def _pieces(tensor: Shaped[Tensor, "..."]) -> Iterator[Shaped[Tensor, " piece"]]:
     """The values in row-major order, without ever copying the whole tensor."""
     if tensor.numel() <= PIECE:
@@ -127,13 +170,13 @@ def _norm(values: Float64[Tensor, " n"]) -> float:
 def _gap(a: Shaped[Tensor, " n"], e: Shaped[Tensor, " n"]) -> Float64[Tensor, " n"]:
     """|a - e|: zero where NaNs or infinities match, infinite where they do not."""
     if not (a.is_floating_point() or e.is_floating_point()):
-        return _integer_gap(a, e)
+        return integer_gap(a, e)
     a, e = a.double(), e.double()
     same: Bool[Tensor, " n"] = (a == e) | (a.isnan() & e.isnan())
     return (a - e).abs().nan_to_num(math.inf, math.inf).where(~same, 0.0)
 
 
-def _integer_gap(a: Shaped[Tensor, " n"], e: Shaped[Tensor, " n"]) -> Float64[Tensor, " n"]:
+def integer_gap(a: Shaped[Tensor, " n"], e: Shaped[Tensor, " n"]) -> Float64[Tensor, " n"]:
     """Subtract in 32-bit halves: int64 would overflow, and float64 would lose the low bits."""
 
     def halves(values: Shaped[Tensor, " n"]) -> tuple[Tensor, Tensor]:
@@ -157,5 +200,5 @@ def _steps(a: Shaped[Tensor, " n"], e: Shaped[Tensor, " n"]) -> Float64[Tensor, 
         return torch.where(bits < 0, -magnitude, magnitude)
 
     wide, limits = e.double(), torch.finfo(a.dtype)
-    steps = _integer_gap(rank(a), rank(wide.clamp(limits.min, limits.max).to(a.dtype)))
+    steps = integer_gap(rank(a), rank(wide.clamp(limits.min, limits.max).to(a.dtype)))
     return steps.where(a.double().isfinite() & wide.isfinite(), math.inf)

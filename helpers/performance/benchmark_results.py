@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from helpers.numerics.report import Report
+from helpers.numerics.report import Check
 from helpers.performance.timing import Timing
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Point:
 
 
 @dataclass(frozen=True, repr=False)
-class Benchmark(Report):
+class Benchmark(Check):
     """`result[name, size]` is a `Point`."""
 
     points: Mapping[tuple[str, Any], Point]
@@ -51,6 +51,22 @@ class Benchmark(Report):
 
     def __getitem__(self, key: tuple[str, Any]) -> Point:
         return self.points[key]
+
+    @property
+    def findings(self) -> frozenset[tuple[str, Any]]:
+        """The name and size of each point that is wrong."""
+        return frozenset(key for key, point in self.points.items() if point.status == "wrong")
+
+    @property
+    def skipped(self) -> frozenset[tuple[str, Any]]:
+        """Those of each point, other than the reference's, that was not checked."""
+        unchecked = {key for key, point in self.points.items() if point.error is None}
+        return frozenset(key for key in unchecked - self.findings if key[0] != self.reference)
+
+    @property
+    def ok(self) -> bool:
+        """No point is wrong, and at least one was checked against the reference."""
+        return not self.findings and any(p.error is not None for p in self.points.values())
 
     def speedup(self, name: str, size: Any, over: str | None = None) -> float | None:
         """How many times as fast `name` is as `over`, or the reference. None unless both ran."""
@@ -76,7 +92,10 @@ class Benchmark(Report):
         rows = self.rows()
         lines = [list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        checked = sum(p.status == "ok" and p.error is not None for p in self.points.values())
+        counts = f"{checked} right, {len(self.findings)} wrong, {len(self.skipped)} not checked"
+        return "\n".join([*table, f"{'ok' if self.ok else 'NOT OK'}: {counts}"])
 
     def plot(self, names: Iterable[str] | None = None, xlabel: str = "size") -> "Figure":
         """Time, and on a GPU memory, by size. Running out of memory is a cross above the plot."""

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from helpers.numerics.comparison import compare
-from helpers.numerics.nested import tensors_in
-from helpers.numerics.tolerance import allowance
+from helpers.numerics.conversion import as_dense
+from helpers.numerics.nested import is_numeric, leaves
+from helpers.numerics.tolerance import allowance, gap_between, is_fp8, nans_in, storage_allowance
 from helpers.performance import memory
 from helpers.performance.benchmark_results import Benchmark, Point
 from helpers.performance.timing import seconds, time_calls
 
 Call = Callable[[], Any]
+Parts = dict[str, Tensor]
 STEPS = 4  # the default tolerance, in steps of the coarser dtype
 
 
@@ -40,9 +42,10 @@ def benchmark(
 
     Args:
         contenders: `contender(size)` does any set-up, untimed, and returns the call to time. That
-            returns tensors, in any nesting of tuples, lists and mappings.
+            returns tensors, arrays or numbers, in any nesting of tuples, lists and mappings.
         reference: The contender that the others must agree with. The default is the first.
-        tolerance: The largest relative error allowed in any returned tensor.
+        tolerance: The largest relative error allowed in any returned tensor. One row or one
+            value may be eight times as far off.
         unchecked: Contenders that compute something else on purpose, such as a lower bound.
         trace: A folder for one profiler trace of each point.
     """
@@ -71,7 +74,7 @@ class _Round:
 
     def __init__(self, reference: str, tolerance: float | None, unchecked: Collection[str]) -> None:
         self.reference, self.tolerance, self.unchecked = reference, tolerance, unchecked
-        self.expected: dict[str, Tensor] = {}
+        self.expected: list[Parts] = []  # the first call's result, and the second's if that differs
         self.points: dict[str, Point] = {}
         self.calls: dict[str, Call] = {}
 
@@ -90,15 +93,17 @@ class _Round:
         memory.release()
 
     def admit(self, name: str, set_up: Callable[[], Call]) -> None:
-        """Run a contender once for its result, and again for its memory."""
+        """Run a contender twice, and check both results: it is the warm call that is timed."""
         call, results = set_up(), []
         before = memory.allocated()
         first_call = seconds(lambda: results.append(call()))
-        error, fault = self._check(name, dict(tensors_in(results.pop())))
+        error, fault = self._check(name, _parts(results.pop()), first=True)
+        if not fault:
+            peak = memory.peak_of(lambda: results.append(call()))
+            _, fault = self._check(name, _parts(results.pop()), first=False)
         if fault:
             self.points[name] = Point("wrong", fault, error)
             return
-        peak = memory.peak_of(call)
         after = memory.allocated()
         retained = None if before is None or after is None else max(0, after - before)
         self.points[name] = Point("ok", "", error, None, first_call, peak, retained)
@@ -114,29 +119,57 @@ class _Round:
             if name in self.calls:
                 self.points[name] = replace(self.points[name], time=timing)
 
-    def _check(self, name: str, actual: dict[str, Tensor]) -> tuple[float | None, str]:
+    def _check(self, name: str, actual: Parts, first: bool) -> tuple[float | None, str]:
         """The largest error against the reference, and what is wrong if anything is."""
         if name == self.reference:
-            if not actual:
-                raise ValueError(f"{name} returns no tensor, so nothing can be checked against it")
-            self.expected = {path: t.detach().to("cpu", copy=True) for path, t in actual.items()}
-            return None, ""
+            return None, self._expect(actual)
         if name in self.unchecked:
             return None, ""
         if not self.expected:
-            raise Skip(f"{self.reference} did not run, so there is nothing to check against")
-        shapes = [{p: list(t.shape) for p, t in one.items()} for one in (actual, self.expected)]
-        if shapes[0] != shapes[1]:
-            return None, f"it returns shapes {shapes[0]}, not {shapes[1]}"
+            raise Skip(f"{self.reference} gave no result, so there is nothing to check against")
+        error, fault = self._against(actual, self.expected[0])
+        if fault and not first:
+            error, fault = self._against(actual, self.expected[-1])
+            return error, fault and f"on its second call, {fault}"
+        return error, fault
+
+    def _expect(self, result: Parts) -> str:
+        if not any(values.numel() for values in result.values()):
+            said = "returns no tensor with values, so nothing can be checked against it"
+            raise ValueError(f"{self.reference} {said}")
+        for path, values in result.items():
+            if 0 < values.numel() == nans_in(values):
+                self.expected = []
+                return f"result{path} is all NaN"
+        if not (self.expected and _same(result, self.expected[0])):
+            self.expected.append({path: t.to("cpu", copy=True) for path, t in result.items()})
+        return ""
+
+    def _against(self, actual: Parts, expected: Parts) -> tuple[float | None, str]:
+        if _shapes(actual) != _shapes(expected):
+            return None, f"it returns shapes {_shapes(actual)}, not {_shapes(expected)}"
         worst = 0.0
-        for path, expected in self.expected.items():
-            error = compare(actual[path], expected).rel_l2
-            usual = max(allowance(t.dtype, STEPS) for t in (actual[path], expected))
-            limit = usual if self.tolerance is None else self.tolerance
+        for path, right in expected.items():
+            error, where = gap_between(actual[path], right)
+            dtypes = actual[path].dtype, right.dtype
+            usual = max(0 if is_fp8(dtype) else allowance(dtype, STEPS) for dtype in dtypes)
+            limit = usual + storage_allowance(*dtypes) if self.tolerance is None else self.tolerance
             if error > limit:
-                return error, f"result{path} has relative error {error:.2g}, past {limit:.2g}"
+                return error, f"result{path} has {where}, past {limit:.2g}"
             worst = max(worst, error)
         return worst, ""
+
+
+def _parts(result: Any) -> Parts:
+    return {path: as_dense(value) for _, path, value in leaves(result) if is_numeric(value)}
+
+
+def _shapes(parts: Parts) -> dict[str, list[Any]]:
+    return {path: [*t.shape, *["complex"] * t.is_complex()] for path, t in parts.items()}
+
+
+def _same(actual: Parts, expected: Parts) -> bool:
+    return _shapes(actual) == _shapes(expected) and compare(actual, expected).equal
 
 
 def _write_trace(call: Call, folder: Path, name: str) -> None:

@@ -159,3 +159,29 @@ def test_layers_are_listed_by_number_and_text_in_an_npz_is_named(tmp_path, capsy
     report = json.loads(capsys.readouterr().out)
     assert list(report["keys"]) == ["layers.2.a", "layers.2.b", "layers.10.a", "head"]
     assert report["not_compared"] == ["prompt", "raw"]
+
+
+def test_the_first_difference_is_on_top_and_layers_are_in_order(compare):
+    right = {f"layers.{n}": torch.ones(2) for n in range(12)} | {"head": torch.ones(2)}
+    right["embed"] = torch.ones(2)
+    torch.save(right, "b")
+    torch.save(right | dict.fromkeys(["head", "layers.10", "layers.2"], torch.zeros(2)), "a")
+    top, *lines, _ = compare("a", "b")[1].splitlines()
+    assert top == "first difference: layers.2"
+    assert [line.split()[1] for line in lines] == [f"{key}:" for key in ["embed", *right][:-1]]
+    assert json.loads(compare("a", "b", "--json")[1])["first_difference"] == "layers.2"
+
+
+def test_a_mask_hides_no_error_from_a_tolerance(compare):
+    right = torch.tensor([torch.finfo(torch.float32).min, 1.0, 2.0])
+    for name, last in [("b", 2.0), ("near", 2.000001), ("far", 7.0)]:
+        torch.save(torch.cat([right[:2], torch.tensor([last])]), name)
+    assert [compare(name, "b", "--tolerance", "1e-5")[0] for name in ("near", "far")] == [0, 1]
+
+
+def test_nan_in_both_files_is_said_and_nothing_else_does_not_pass(compare):
+    torch.save({"some": torch.tensor([1.0, torch.nan])}, "some")
+    torch.save({"all": torch.full((2,), torch.nan)}, "all")
+    torch.save({"none": torch.ones(0)}, "none")
+    assert [compare(name, name)[0] for name in ("some", "all", "none")] == [0, 1, 2]
+    assert "1 value NaN in both" in compare("some", "some")[1]

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -44,7 +46,7 @@ def test_early_rounding_does_not_excuse_a_later_fault(eager, factor):
         steps[3][0] *= factor
 
     result = check(eager, change)
-    assert (result.first.verdict, result.first.step) == ("wrong", 1) and not result
+    assert (result.first.verdict, result.first.step) == ("wrong", 3) and not result
     assert "step 3 has relative error" in str(result)
 
 
@@ -67,3 +69,87 @@ def test_a_generator_that_reuses_its_buffer_is_caught(eager):
 def test_a_schedule_that_tests_nothing_is_refused(schedule):
     with pytest.raises(ValueError, match="schedule"):
         check_decode(None, None, schedule, vocab_size=5)
+
+
+def test_the_first_failing_phase_comes_before_an_earlier_rounding(eager):
+    def graphed(tokens, prompt):
+        steps = eager(tokens, prompt)
+        steps[0][0] *= 1 + torch.finfo(steps[0].dtype).eps
+        steps[2][-1] *= 2 if len(tokens) == 3 else 1
+        return steps
+
+    result = check_decode(eager, graphed, SCHEDULE, vocab_size=50)
+    assert (result.first.phase, result.first.step, result.first.row) == (1, 2, 2)
+    assert result.findings == {"rounding", "wrong"}
+    with pytest.raises(AssertionError, match="wrong from step 2, row 2"):
+        result.assert_ok()
+
+
+@pytest.mark.parametrize(("value", "ok"), [(math.nan, False), (math.inf, False), (-math.inf, True)])
+def test_a_value_that_is_not_finite_in_both_passes_only_as_a_mask(eager, value, ok):
+    def both(tokens, prompt):
+        steps = eager(tokens, prompt)
+        steps[2][0, 5] = value
+        return steps
+
+    result = check_decode(both, both, SCHEDULE, vocab_size=50)
+    assert result.ok == ok and result.skipped == (set() if ok else {0, 1, 2})
+
+
+def test_a_buffer_that_both_decoders_reuse_hides_nothing(eager):
+    def reusing(tokens, prompt):
+        steps = eager(tokens, prompt)
+        yield from map(steps[0].clone().copy_, steps)
+
+    assert not check_decode(reusing, reusing, SCHEDULE, vocab_size=50).ok
+    with pytest.raises(ValueError, match="one buffer"):
+        check_decode(lambda *a: list(reusing(*a)), eager, SCHEDULE, vocab_size=50)
+
+
+def attention(store=lambda values: values, drop=0, dtype=torch.float32):
+    """A one-head decoder. `store` is what its cache does to keys and values."""
+    table = torch.randn(50, 32, generator=torch.Generator().manual_seed(0)).to(dtype)
+
+    def decode(tokens, prompt):
+        for n in range(prompt, tokens.shape[1]):
+            kept = store(table[tokens[:, drop:n]])
+            weights = (table[tokens[:, n - 1 : n]] @ kept.mT / 16).softmax(-1)
+            yield (weights @ kept)[:, 0]
+
+    return decode
+
+
+def in_int8(values):
+    scale = values.abs().amax(-1, keepdim=True) / 127
+    return (values / scale).round().to(torch.int8) * scale
+
+
+def in_fp8(values):
+    return values.to(torch.float8_e4m3fn).to(values.dtype)
+
+
+@pytest.mark.parametrize("store", [in_int8, in_fp8])
+def test_a_quantised_cache_is_named_only_if_it_explains_the_error(store):
+    def report(**options):
+        return check_decode(attention(), attention(**options), SCHEDULE, vocab_size=50)
+
+    assert not report(store=store).ok
+    assert "quantised cache" in str(report(store=store)) and "is gone" in str(report(store=store))
+    assert "the error remains" in str(report(store=store, drop=1))
+    assert "quantised" not in str(report(drop=1))
+    stated = dict(vocab_size=50, dtype=torch.float8_e4m3fn)
+    assert check_decode(attention(), attention(store), SCHEDULE, **stated).first.verdict != "wrong"
+
+
+@pytest.mark.parametrize("after", [lambda x: x, lambda x: x.log_softmax(-1)])
+def test_upcast_outputs_are_judged_in_the_precision_that_made_them(after):
+    def upcast(decode):
+        return lambda *arguments: [after(step.float()) for step in decode(*arguments)]
+
+    def report(**options):
+        right, other = (attention(dtype=torch.bfloat16, **o) for o in ({}, options))
+        return check_decode(upcast(right), upcast(other), SCHEDULE, vocab_size=50)
+
+    rounded = report(store=lambda values: values * 3 / 3)
+    assert rounded.findings == {"rounding"} and "upcast" in str(rounded)
+    assert not report(drop=1).ok

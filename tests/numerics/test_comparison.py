@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -129,3 +130,54 @@ def test_any_shape_and_layout_agrees_with_numpy(data, shape):
     assert (result.mismatches, result.total) == (len(wrong), a.size)
     assert result.first_mismatch == (tuple(wrong[0]) if len(wrong) else None)
     assert result.same_bits == (a.tobytes() == b.tobytes()) and str(result)
+
+
+def test_a_nested_result_is_as_far_off_as_its_worst_part():
+    right = {"logits": torch.full((99,), 1e6), "aux": (torch.ones(2), None, 0.5), "mode": "eval"}
+    wrong = right | {"aux": [np.array([1.0, 3.0]), None, 0.5]}
+    assert compare(right, right).same_bits and compare(right, right).total == 102
+    result = compare(wrong, right)
+    assert (result.max_abs, result.mismatches, result.first_mismatch) == (2, 1, ("aux", 0, 1))
+    assert result.rel_l2 == pytest.approx(math.sqrt(2)) and "['aux'][0]" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y": None}, r"only expected has \['y'\]"),
+        ({"z": 1}, r"only actual has \['z'\]"),
+        ({"y": torch.ones(3)}, r"at \['y'\]: shapes differ"),
+        ({"mode": "train"}, "the text differs"),
+    ],
+)
+def test_nests_of_other_parts_are_refused(change, message):
+    right = {"x": torch.ones(1), "y": torch.ones(2), "mode": "eval"}
+    with pytest.raises(ValueError, match=message):
+        compare(right | change, right)
+
+
+def test_a_cache_is_compared_and_an_object_without_numbers_is_listed():
+    def result(key):
+        cache = transformers.DynamicCache()
+        cache.update(torch.full((1, 1, 2, 2), key), torch.ones(1, 1, 2, 2), 0)
+        return {"cache": cache, "handle": object()}
+
+    assert compare(result(1.0), result(3.0)).max_abs == 2
+    assert "not compared: ['handle']" in str(compare(result(1.0), result(1.0)))
+    for nothing in ({}, {"a": None}, "text", None):
+        with pytest.raises(TypeError, match="array of numbers"):
+            compare(nothing, nothing)
+
+
+def test_lists_of_like_tensors_are_one_array():
+    rows = [torch.tensor([3.0]), torch.tensor([4.0])]
+    result = compare([rows[0], rows[1] + 1], rows)
+    assert (result.rel_l2, result.first_mismatch) == (0.2, (1, 0))
+    assert compare([[1, 2], [3, 4]], torch.tensor([[1, 2], [3, 4]])).equal
+
+
+def test_sparse_and_lazily_negated_tensors_are_read():
+    x = torch.rand(8)
+    assert compare(x.to_sparse(), x).equal and compare(torch.complex(x, x).conj().imag, -x).equal
+    with pytest.raises(ValueError, match="meta tensor"):
+        compare(x.to("meta"), x)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from helpers import diagnose
+from helpers.numerics.rounding.watching import Watch
 
 WIDTH = 16
 WEIGHT = torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(1)).double() / 4
@@ -262,3 +263,142 @@ def test_a_call_that_stops_working_is_stale_state():
 
     report = diagnose(run, [torch.randn(6, WIDTH)])
     assert report.findings == {"stale-state"} and "StopIteration" in str(report)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_one_value_that_is_not_finite_is_found_and_the_rest_still_runs(requests, value):
+    def run(batch):
+        outputs = clean(batch)
+        for y in outputs:
+            y[7:8, 3] = value
+        return outputs
+
+    report = diagnose(run, requests)
+    assert report.findings == {"non-finite"} and "leak" not in report.skipped
+    assert (report.evidence["non-finite"].request, report.evidence["non-finite"].token) == (0, 7)
+
+
+def test_nothing_but_nan_is_no_agreement_with_an_oracle(requests):
+    def oracle(x):
+        return (0 * x) / 0
+
+    report = diagnose(lambda batch: list(map(oracle, batch)), requests, oracle=oracle)
+    assert report.findings == {"non-finite"} and {"leak", "inaccurate"} <= report.skipped
+    assert "aten.div" in str(report)
+
+
+def test_banned_tokens_are_no_finding_and_hide_none(requests):
+    def banning(function):
+        return lambda x: function(x).index_fill(1, torch.tensor([0, 1]), -torch.inf)
+
+    def served(scale):
+        return lambda batch: [banning(exact)(x).to(x.dtype) * scale for x in batch]
+
+    assert diagnose(served(1), requests, oracle=banning(exact)).ok
+    assert diagnose(served(1.1), requests, oracle=banning(exact)).findings == {"inaccurate"}
+
+
+@pytest.mark.parametrize("kind", ["a sum", "a list", "an offset"])
+def test_state_that_grows_with_each_call_is_stale(requests, kind):
+    seen, table = [], torch.randn(9999, WIDTH)
+
+    def run(batch):
+        seen.append(batch[0].float())
+        extra = {
+            "a sum": lambda: 0.1 * len(seen),
+            "a list": lambda: torch.sin(1000 * torch.cat(seen).sum(0)),
+            "an offset": lambda: table[len(seen)],
+        }[kind]()
+        return clean([(x + extra).to(x.dtype) for x in batch])
+
+    assert findings(run, requests) == {"stale-state"}
+
+
+@pytest.mark.parametrize("lengths", [(22, 5), (5, 22), (20, 5, 22, 20)])
+def test_a_layout_taken_from_the_first_request_is_found_in_any_order(lengths):
+    def run(batch):
+        blocks = -(-len(batch[0]) // 8)
+        return clean([x * (torch.arange(len(x)) < 8 * blocks)[:, None] for x in batch])
+
+    assert findings(run, [torch.randn(n, WIDTH) for n in lengths]) == {"layout"}
+
+
+def test_a_fault_past_the_given_batch_size_is_found(requests):
+    def run(batch):
+        return clean(
+            [batch[index % 4] * (index < 4) if index > 3 else x for index, x in enumerate(batch)]
+        )
+
+    assert findings(run, requests) == {"layout"}
+
+
+def test_a_fault_past_the_given_lengths_is_found(requests):
+    def restarts(batch):
+        return [torch.cat(clean(x.split(32))) for x in batch]
+
+    def rescales(batch):
+        return clean([x * (1 + (len(x) > 32)) for x in batch])
+
+    def overflows(batch):
+        return [y / (torch.arange(len(y)) < 32)[:, None] for y in clean(batch)]
+
+    assert findings(restarts, requests) == {"inaccurate"}
+    assert diagnose(rescales, requests).findings == {"layout"}
+    assert diagnose(overflows, requests).findings == {"non-finite"}
+
+
+def test_the_report_says_what_was_covered_and_what_was_refused(requests):
+    def run(batch):
+        assert max(map(len, batch)) < 30, "too long"
+        return clean(batch)
+
+    report = diagnose(run, requests)
+    assert report.ok and 'twice as long" did not run: run raised AssertionError' in str(report)
+    assert "layout; in 592 values of 3 requests" in report.covered
+    with pytest.raises(ValueError, match="only empty outputs"):
+        diagnose(lambda batch: [x[:0] for x in batch], requests)
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("kind", ["clean", "leaky"])
+def test_requests_keep_their_dtype(dtype, kind):
+    wide = torch.complex64 if dtype.is_complex else torch.float32
+
+    def run(batch):
+        assert {x.dtype for x in batch} == {dtype}
+        batch = [x.to(wide) for x in batch]
+        return leaky(batch) if kind == "leaky" else [x.cumsum(0) for x in batch]
+
+    requests = [torch.randn(n, 8, dtype=wide).to(dtype) for n in (5, 3)]
+    report = diagnose(run, requests, oracle=lambda x: x.to(wide).cumsum(0))
+    assert report.findings == ({"leak", "nan-spread"} if kind == "leaky" else set())
+    assert not report.notes
+
+
+@pytest.mark.parametrize("given", [lambda x: x, np.asarray])
+def test_requests_keep_their_strides(given):
+    def packed_rows(batch):
+        return [torch.as_tensor(x).as_strided(x.shape, (8, 1)) for x in batch]
+
+    sliced = [torch.randn(n, 24)[:, :8] for n in (5, 3)]
+    for requests, ok in [(sliced, False), ([x.contiguous() for x in sliced], True)]:
+        assert diagnose(packed_rows, list(map(given, requests)), oracle=lambda x: x).ok == ok
+
+
+def test_an_upcast_result_is_explained():
+    def run(batch):
+        return [y.float() for y in clean([x.bfloat16() for x in batch])]
+
+    requests = [torch.randn(6, WIDTH), torch.randn(3, WIDTH)]
+    assert "rounds values to bfloat16" in str(diagnose(run, requests, oracle=exact))
+    report = diagnose(run, [x.bfloat16() for x in requests], oracle=exact)
+    assert report.ok and "judged as torch.bfloat16" in report.notes[0]
+
+
+def test_the_work_grows_about_as_the_number_of_requests():
+    def operators(count):
+        with Watch() as watch:
+            diagnose(lambda batch: batch, [torch.randn(2, 2) for _ in range(count)])
+        return sum(shape.numel() for _, *shapes in watch.shapes for shape in shapes)
+
+    assert operators(32) < 6 * operators(8)

@@ -204,3 +204,56 @@ def test_a_fault_that_happens_once_is_still_reported():
     scales = iter([3, 1, 1])
     bad[1].between = lambda hidden: hidden * next(scales)
     assert first_divergence(good, bad, x).module == "1.down"
+
+
+class To(nn.Module):
+    def __init__(self, dtype, scale=1):
+        super().__init__()
+        self.dtype, self.scale = dtype, scale
+
+    def forward(self, x):
+        return (x.float() * self.scale).to(self.dtype)
+
+
+@pytest.mark.parametrize("narrow", [torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16])
+def test_a_narrow_output_excuses_nothing_after_it(narrow):
+    good = nn.Sequential(nn.Linear(32, 32), To(narrow), To(torch.float32), nn.Linear(32, 32))
+    x = torch.randn(9, 32)
+    wide = nn.Sequential(good[0], To(torch.float32), *good[2:])
+    assert first_divergence(wide, good, x) is None
+    for reference in (good, wide):
+        for place in (1, 2):
+            bad = copy.deepcopy(good)
+            bad[place].scale = 1.5
+            assert first_divergence(reference, bad, x).maker == str(place)
+        bad = copy.deepcopy(good)
+        bad[3].weight.data *= 1.001
+        assert first_divergence(reference, bad, x).maker == "3"
+
+
+def test_autocast_and_complex_values_get_their_own_rounding():
+    good, x = network(), torch.randn(9, 32)
+    cast = copy.deepcopy(good)
+    cast.forward = torch.autocast("cpu", torch.bfloat16)(cast.forward)
+    assert first_divergence(good, cast, x, gradients=True) is None
+    wide = nn.Linear(8, 8, dtype=torch.complex128)
+    narrow, z = nn.Linear(8, 8, dtype=torch.complex64), torch.randn(4, 8, dtype=torch.complex64)
+    narrow.load_state_dict(wide.state_dict())
+    assert first_divergence(wide, narrow, z.cdouble(), inputs_b=z, gradients=True) is None
+    narrow.weight.data.imag.neg_()
+    assert first_divergence(wide, narrow, z.cdouble(), inputs_b=z).maker == ""
+
+
+def test_a_nan_is_blamed_on_its_source_outside_the_selected_rows():
+    class Mix(nn.Module):
+        def forward(self, x):
+            return x + 0 * x.sum(0)
+
+    class Unit(nn.Module):
+        def forward(self, x):
+            return x / x.norm(dim=1, keepdim=True)
+
+    model, x = nn.Sequential(Unit(), Mix()), torch.randn(3, 8)
+    padded = torch.cat([torch.zeros(1, 8), x])
+    found = first_divergence(model, model, x, inputs_b=padded, select=lambda y: y[-3:])
+    assert (found.module, found.makers) == ("1", ("0",)) and "aten.div" in str(found)

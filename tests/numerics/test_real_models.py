@@ -68,8 +68,8 @@ def test_packing_with_a_cache_leaks(shallow, name):
     assert report.findings == {"leak"} and report.evidence["leak"].request == 1
 
 
-@pytest.mark.parametrize(("kept", "finding"), [(1, "stale-state"), (10_000, "nondeterministic")])
-def test_a_cache_that_is_not_emptied_is_found(serving, name, kept, finding):
+@pytest.mark.parametrize("kept", [1, 10_000])
+def test_a_cache_that_is_not_emptied_is_found(serving, name, kept):
     served, cache = serving(name, torch.bfloat16), DynamicCache()
     ids = served.tokenizer("The ferry left the harbour at dawn, and nobody waved.").input_ids
 
@@ -80,7 +80,19 @@ def test_a_cache_that_is_not_emptied_is_found(serving, name, kept, finding):
         return logits
 
     report = diagnose(run, [torch.tensor(ids)])
-    assert report.findings == {finding} and "cache" in report.evidence[finding].advice
+    assert report.findings == {"stale-state"} and "cache" in report.evidence["stale-state"].advice
+
+
+def test_one_wrong_logit_of_the_whole_vocabulary_is_not_rounding(serving, name):
+    served = serving(name, torch.bfloat16)
+
+    def run(batch):
+        outputs = served.padded(batch)
+        outputs[-1][0, 1234] += 7.75 * (len(batch) > 1)
+        return outputs
+
+    report = diagnose(run, served.requests[1:])
+    assert report.findings - {"rounding"} == {"layout"} and "in one value" in str(report)
 
 
 def test_a_damaged_weight_is_inaccurate(shallow, name):

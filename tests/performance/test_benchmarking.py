@@ -108,3 +108,53 @@ def test_the_fullest_moment_is_not_the_last():
     steps += [("free_completed", 1, 5), ("free_completed", 9, 99), ("alloc", 1, 4)]
     events = [dict(action=action, addr=address, size=size) for action, address, size in steps]
     assert memory.fullest_moment(events) == [5, 7, 1]
+
+
+def against(right, other, **options):
+    contenders = {"right": lambda n: lambda: right, "other": lambda n: lambda: other}
+    return benchmark(contenders, [1], repeats=1, **options)
+
+
+def test_ok_needs_a_check_and_no_wrong_point(costing):
+    def shy(size):
+        raise Skip("not today")
+
+    right = {"right": costing(1)}
+    assert benchmark(right | {"same": costing(2), "shy": shy}, [1]).skipped == {("shy", 1)}
+    benchmark(right | {"same": costing(2), "shy": shy}, [1]).assert_ok()
+    assert not benchmark(right | {"shy": shy}, [1]).ok
+    assert not benchmark(right | {"floor": costing(1, 0.0)}, [1], unchecked=["floor"]).ok
+    with pytest.raises(AssertionError, match="NOT OK: 1 right, 1 wrong"):
+        benchmark(right | {"same": costing(2), "other": costing(1, 2.0)}, [1]).assert_ok()
+
+
+def test_one_value_cannot_hide_in_a_large_result():
+    right = torch.randn(4, 50_257).bfloat16()
+    wrong = right.clone()
+    wrong[2, 77] += 7.75
+    assert "a value in row 2" in against(right, wrong)["other", 1].note
+    assert against(right, right * 3 / 3).ok
+
+
+def test_nan_on_both_sides_is_no_agreement():
+    nan = torch.full((4,), math.nan)
+    assert not against(nan, nan).ok and "all NaN" in against(nan, nan)["right", 1].note
+
+
+def test_arrays_numbers_complex_and_fp8_results_are_checked():
+    x = torch.rand(64) + 1
+    assert against(x, x.numpy()).ok and not against((x, 1.0), (x, 2.0)).ok
+    assert against(torch.fft.fft(x), torch.fft.fft(x.double()).cfloat()).ok
+    assert not against(torch.fft.fft(x), torch.fft.fft(x).conj()).ok
+    fp8 = torch.float8_e4m3fn
+    assert against(x, x.to(fp8)).ok and not against(x, (1.3 * x).to(fp8)).ok
+
+
+def test_the_warm_call_is_checked_too():
+    def adding_up(size):
+        total = torch.zeros(3)
+        return lambda: total.add_(1)
+
+    result = benchmark({"right": lambda n: lambda: torch.ones(3), "adds": adding_up}, [1])
+    assert "on its second call" in result["adds", 1].note
+    assert benchmark({"one": adding_up, "same": adding_up}, [1]).ok

@@ -1,33 +1,27 @@
 """Experiments that change the arithmetic, and so must allow for rounding."""
 
-import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from statistics import median
+from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float64
-from torch import Tensor
 
-from helpers.numerics.comparison import as_tensor, compare
-from helpers.numerics.diagnosis.batched_function import Batch, CannotRun, Request, Subject
+from helpers.numerics.diagnosis.batched_function import Batch, CannotRun, Subject, kept
 from helpers.numerics.diagnosis.finding import Finding, first_change
-from helpers.numerics.diagnosis.jitter import Jitter
-from helpers.numerics.tolerance import ONE_ROW, allowance, nudged, relative_error, row_errors
+from helpers.numerics.rounding.judging import BLIND, Judge, Reference
+from helpers.numerics.rounding.judging import ID_STEPS as ID_STEPS
+from helpers.numerics.rounding.judging import JITTERS as JITTERS
+from helpers.numerics.rounding.judging import TOKEN_GROWTH as TOKEN_GROWTH
+from helpers.numerics.rounding.judging import WHOLE_GROWTH as WHOLE_GROWTH
 
-# Token ids cannot be nudged, so they start from fixed allowances, in steps of the dtype.
-ID_STEPS = {"layout": 5, "inaccurate": 12}
-WHOLE_GROWTH = 3  # an output may be off by this many times the effect of one step
-TOKEN_GROWTH = 8  # and one token, whose error scatters more, by this many
-JITTERS = 3
+Run = Callable[[Batch], Batch]
 
 
 def run_alone(subject: Subject) -> Batch:
     if len(subject.requests) < 2:
         raise CannotRun("there is only one request")
-    return [subject.attempt([request])[0] for request in subject.requests]
+    return subject.one_by_one(subject.requests)
 
 
 def batching(subject: Subject, alone: Batch, dtype: torch.dtype) -> Finding | None:
@@ -36,96 +30,70 @@ def batching(subject: Subject, alone: Batch, dtype: torch.dtype) -> Finding | No
     differs = first_change("rounding", experiment, subject.baseline, alone)
     if differs is None:
         return None
-
-    def one(request: Request) -> Request:
-        return subject.attempt([request])[0]
-
-    return _beyond("layout", experiment, subject, subject.baseline, alone, one, dtype) or differs
+    references = each_by_itself(subject, subject.one_by_one, subject.requests, alone, dtype)
+    again = partial(subject.attempt, subject.requests)
+    found = beyond("layout", experiment, subject, subject.baseline, again, references, dtype)
+    return found or differs
 
 
 def against_oracle(
     subject: Subject, outputs: Batch, oracle: Callable[[Any], Any], dtype: torch.dtype
 ) -> Finding | None:
-    """Look for `inaccurate`.
+    """Look for `inaccurate`, in the batch's outputs or in those of the requests run alone.
 
     The allowance follows the oracle's sensitivity and not the subject's, since an unstable
     formula would otherwise excuse itself.
     """
-
-    def ask(request: Request) -> Request:
-        return torch.atleast_1d(as_tensor(oracle(subject.as_given(request)))).clone()
-
-    right = [ask(request) for request in subject.requests]
+    ask = asking(subject, oracle)
+    right = ask(subject.requests)
     for index, (output, answer) in enumerate(zip(outputs, right, strict=True)):
         if output.shape != answer.shape:
             raise ValueError(
                 f"for request {index}, run gives shape {tuple(output.shape)} "
                 f"and the oracle gives {tuple(answer.shape)}"
             )
-    return _beyond("inaccurate", "compared with the oracle", subject, outputs, right, ask, dtype)
+    references = each_by_itself(subject, ask, subject.requests, right, dtype)
+    run = subject.attempt if outputs is subject.baseline else subject.one_by_one
+    again = partial(run, subject.requests)
+    experiment = "compared with the oracle"
+    return beyond("inaccurate", experiment, subject, outputs, again, references, dtype)
 
 
-def _beyond(
+def asking(subject: Subject, oracle: Callable[[Any], Any]) -> Run:
+    return lambda batch: [kept(oracle(subject.as_given(request))) for request in batch]
+
+
+def as_reference(
+    subject: Subject, run: Run, batch: Batch, outputs: Batch, dtype: torch.dtype
+) -> Reference:
+    return Reference(outputs, lambda seed: run(subject.nudged(batch, dtype, seed)))
+
+
+def each_by_itself(
+    subject: Subject, run: Run, batch: Batch, outputs: Batch, dtype: torch.dtype
+) -> list[Reference]:
+    """A reference for each request, so that only those in doubt are run again."""
+    pairs = zip(batch, outputs, strict=True)
+    return [as_reference(subject, run, [request], [output], dtype) for request, output in pairs]
+
+
+def beyond(
     name: str,
     experiment: str,
     subject: Subject,
     actual: Batch,
-    expected: Batch,
-    function: Callable[[Request], Request],
+    again: Callable[[], Batch],
+    references: list[Reference],
     dtype: torch.dtype,
 ) -> Finding | None:
-    """A finding at the first token whose error is beyond rounding. `function` made `expected`."""
-    limit = _limit(subject, function, expected, dtype, ID_STEPS[name])
-    for index, (a, e) in enumerate(zip(actual, expected, strict=True)):
-        if a.shape != e.shape:
-            return first_change(name, experiment, actual, expected, [index])
-        if (error := relative_error(a, e)) <= limit:
-            continue
-        rows = row_errors(a, e)
-        if dtype.is_floating_point and not subject.floats:
-            whole, by_token = _jitter_effect(function, subject.requests[index], e, dtype)
-            unexplained = rows.where(rows > TOKEN_GROWTH * by_token, 0.0)
-            whole_is_explained = compare(a, e).rel_l2 <= max(limit, WHOLE_GROWTH * whole)
-            if whole_is_explained and unexplained.max() <= ONE_ROW * limit:
-                continue
-            rows = unexplained if unexplained.any() else rows
-        said = f"{experiment}: relative error {error:.2g}, where {dtype} explains {limit:.2g}"
-        found = first_change(name, said, actual, expected, [index])
-        assert found is not None
-        return replace(found, token=int((rows >= min(limit, float(rows.max()))).byte().argmax()))
-    return None
-
-
-def _limit(
-    subject: Subject,
-    function: Callable[[Request], Request],
-    outputs: Batch,
-    dtype: torch.dtype,
-    id_steps: int,
-) -> float:
-    """The allowance: one step, plus a few times the effect of moving the input by one step."""
-    if not (subject.floats and dtype.is_floating_point):
-        return allowance(dtype, id_steps)
-    moves = [
-        relative_error(function(nudged(request, dtype, seed)), output)
-        for seed, (request, output) in enumerate(zip(subject.requests, outputs, strict=True))
-    ]
-    sensitivity = median([move for move in moves if math.isfinite(move)] or [0.0])
-    return allowance(dtype, 1) + WHOLE_GROWTH * sensitivity
-
-
-def _jitter_effect(
-    function: Callable[[Request], Request], request: Request, output: Request, dtype: torch.dtype
-) -> tuple[float, Float64[Tensor, " tokens"]]:
-    """The largest effect of moving every layer's result by one step: in all, and on each token.
-
-    A trained model has tokens at which it magnifies rounding a hundred times more than usual.
-    """
-    whole, by_token = 0.0, torch.zeros(len(output), dtype=torch.float64)
-    for seed in range(JITTERS):
-        with suppress(Exception):  # then nothing is excused
-            with Jitter(dtype, seed):
-                moved = function(request)
-            if math.isfinite(effect := compare(moved, output).rel_l2):
-                whole, by_token = max(whole, effect), by_token.maximum(row_errors(moved, output))
-    return whole, by_token
+    """A finding at the first token whose error is beyond rounding."""
+    judge = Judge(actual, again, dtype, 1 if subject.floats else ID_STEPS[name])
+    excess = judge.first_excess(references)
+    subject.notes += [f"{experiment}: {note}" for note in judge.notes]
+    if excess is None:
+        if judge.loosest >= BLIND:
+            subject.unsure[name] = f"{dtype} explains a relative error of {judge.loosest:.2g} here"
+        return None
+    expected = [output for reference in references for output in reference.outputs]
+    found = first_change(name, f"{experiment}: {excess.text}", actual, expected, [excess.part])
+    return replace(found, token=excess.row) if found else None

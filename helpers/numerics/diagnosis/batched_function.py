@@ -1,6 +1,8 @@
 """The function under diagnosis, wrapped so that one experiment cannot disturb another."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,8 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
-from helpers.numerics.comparison import as_tensor
+from helpers.numerics.conversion import as_dense, as_tensor, overlaps_itself, same_layout
+from helpers.numerics.tolerance import is_inexact, nudged
 
 Request = Shaped[Tensor, "tokens ..."]
 Batch = list[Request]
@@ -19,33 +22,53 @@ class CannotRun(Exception):
 
 
 class Subject:
-    """Calls `run` on copies, keeps copies of what it returns, and makes varied requests."""
+    """Calls `run` on copies, keeps copies of what it returns, and makes varied requests.
+
+    Attributes:
+        notes: What the experiments met that the reader of a verdict should know.
+        unsure: For a finding whose experiment ran but could not have shown it, why not.
+    """
 
     def __init__(self, run: Callable[[list[Any]], Any], requests: Sequence[Any]) -> None:
         if len(requests) == 0:
             raise ValueError("there are no requests to diagnose")
         self.run = run
-        self.requests = [as_tensor(request).clone() for request in requests]
+        given = [as_dense(request) for request in requests]
+        self.requests = [request.clone() for request in given]
         for index, request in enumerate(self.requests):
             if request.ndim == 0 or len(request) == 0:
                 raise ValueError(f"request {index} has no tokens; they go on the first axis")
         self.kind = type(requests[0])
-        self.floats = all(request.is_floating_point() for request in self.requests)
+        self.floats = all(is_inexact(request.dtype) for request in self.requests)
         self.generator = torch.Generator().manual_seed(0)
+        self._layouts = {
+            (request.shape, request.dtype): same_layout(request)
+            for request in given
+            if not (request.is_contiguous() or overlaps_itself(request))
+        }
+        self._pool = cache(self._tokens_like)
+        self.returns_tensors = False
+        self.notes: list[str] = []
+        self.unsure: dict[str, str] = {}
         self.baseline = self.call(self.requests)
 
     def as_given(self, request: Request) -> Any:
-        """A copy of the request, in the type that the caller used."""
+        """A copy of the request, in the type and with the strides that the caller used."""
+        layout = self._layouts.get((request.shape, request.dtype))
+        twin = request.clone() if layout is None else same_layout(layout).copy_(request)
         if issubclass(self.kind, Tensor):
-            return request.clone()
-        return request.numpy().copy() if issubclass(self.kind, np.ndarray) else request.tolist()
+            return twin
+        return twin.numpy() if issubclass(self.kind, np.ndarray) else twin.tolist()
 
     def call(self, batch: Batch) -> Batch:
         outputs = self.run([self.as_given(request) for request in batch])
         if outputs is None or isinstance(outputs, Mapping):
             what = "None" if outputs is None else f"a {type(outputs).__name__}"
             raise ValueError(f"run returned {what}; it must return one output for each request")
-        copies = [torch.atleast_1d(as_tensor(output)).clone() for output in outputs]
+        copies = []
+        for output in outputs:
+            self.returns_tensors |= isinstance(output, Tensor)
+            copies.append(kept(output))
         if len(copies) != len(batch):
             raise ValueError(f"run returned {len(copies)} outputs for {len(batch)} requests")
         return copies
@@ -57,25 +80,63 @@ class Subject:
         except Exception as error:
             raise CannotRun(f"run raised {type(error).__name__}: {error}") from error
 
+    @contextmanager
+    def trying(self, experiment: str) -> Iterator[None]:
+        """A further experiment for some finding. If it is refused, that is noted."""
+        try:
+            yield
+        except CannotRun as refusal:
+            self.notes.append(f'"{experiment}" did not run: {refusal}')
+
+    def one_by_one(self, batch: Batch) -> Batch:
+        return [self.attempt([request])[0] for request in batch]
+
+    def nudged(self, batch: Batch, dtype: torch.dtype, seed: int | None) -> Batch:
+        """Float requests moved by one step of `dtype`, if there is a seed."""
+        if seed is None or not self.floats:
+            return batch
+        return [r if r.itemsize == 1 else nudged(r, dtype, seed) for r in batch]
+
     def redrawn(self, request: Request) -> Request:
         """The same shape, filled with other tokens of the requests, so still valid input."""
-        alike = [r.to(request) for r in self.requests if r.shape[1:] == request.shape[1:]]
-        pool = torch.cat(alike)
-        if not self.floats:
-            pool = pool.unique(dim=0)
+        pool = self._pool(request.shape[1:], request.dtype, request.device)
         picks = torch.randint(len(pool), (len(request),), generator=self.generator)
-        unchanged = (pool[picks] == request).reshape(len(request), -1).all(dim=1).cpu()
-        return pool[(picks + unchanged) % len(pool)]
+        unchanged = (pool[picks] == widened(request)).reshape(len(request), -1).all(dim=1).cpu()
+        return pool[(picks + unchanged) % len(pool)].to(request.dtype)
 
     def loud(self, request: Request) -> Request:
         """Noise eight times the request's size, so that a faint leak survives rounding."""
-        size = float(request.double().nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt()) or 1.0
-        return (8 * size * torch.randn(request.shape, generator=self.generator)).to(request)
+        sizes = widened(request).abs().double().nan_to_num(0.0, 0.0, 0.0)
+        size = float(sizes.square().mean().sqrt()) or 1.0
+        dtype = torch.complex64 if request.is_complex() else torch.float32
+        noise = torch.randn(request.shape, generator=self.generator, dtype=dtype)
+        return (8 * size * noise).to(request)
 
     def replacements(self) -> list[Callable[[Request], Request]]:
         """The ways to put other values in a request's place."""
         if self.floats:
             return [self.redrawn, self.loud]
-        if len(torch.cat([r.flatten() for r in self.requests]).unique()) < 2:
+        if len(torch.cat([r.flatten().long() for r in self.requests]).unique()) < 2:
             raise CannotRun("the requests hold one token id, so there is no other to draw")
         return [self.redrawn, self.redrawn]
+
+    def _tokens_like(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+        alike = [widened(r.to(device, dtype)) for r in self.requests if r.shape[1:] == shape]
+        return torch.cat(alike) if self.floats else torch.cat(alike).unique(dim=0)
+
+
+def kept(output: Any) -> Request:
+    """A copy of one output, which a later call cannot overwrite."""
+    return torch.atleast_1d(as_tensor(output)).clone()
+
+
+def widened(values: Request) -> Request:
+    """PyTorch has almost no operators for FP8, or for unsigned integers past 8 bits."""
+    if values.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        return values.long()
+    return values.float() if values.is_floating_point() and values.itemsize == 1 else values
+
+
+def doubled(batch: Batch) -> Batch:
+    """Each request twice as long."""
+    return [torch.cat([request, request]) for request in batch]

@@ -1,72 +1,24 @@
 """Decide, by controlled experiment, why a batched function gives the outputs that it does."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
-from helpers.numerics.diagnosis import arithmetic, neighbours, repeated_calls
-from helpers.numerics.diagnosis.batched_function import CannotRun, Subject
+from helpers.numerics.diagnosis import arithmetic, arrangements, neighbours, repeated_calls
+from helpers.numerics.diagnosis.batched_function import CannotRun, Subject, widened
 from helpers.numerics.diagnosis.finding import MEANINGS, Finding
-from helpers.numerics.report import Report
+from helpers.numerics.diagnosis.routing import Routing
+from helpers.numerics.diagnosis.verdict import Diagnosis
+from helpers.numerics.nonfinite import first_nonfinite
+from helpers.numerics.report import counted
+from helpers.numerics.rounding.precision import working_dtype
+from helpers.numerics.tolerance import coarsest, first_bad_row, is_fp8
 
-
-@dataclass(frozen=True, repr=False)
-class Diagnosis(Report):
-    """The result of `diagnose`.
-
-    Attributes:
-        evidence: A `Finding` for each name in `findings`.
-        reasons: Why each experiment in `skipped` could not run.
-    """
-
-    evidence: Mapping[str, Finding]
-    reasons: Mapping[str, str]
-
-    @property
-    def findings(self) -> frozenset[str]:
-        """The names of what was found."""
-        return frozenset(self.evidence)
-
-    @property
-    def skipped(self) -> frozenset[str]:
-        """The names of what could not be looked for."""
-        return frozenset(self.reasons)
-
-    @property
-    def ok(self) -> bool:
-        """Nothing was found but `rounding`."""
-        return self.findings <= {"rounding"}
-
-    def assert_ok(self, *, require: Collection[str] = ()) -> None:
-        """Raise an AssertionError, whose message is the whole report, unless `ok`.
-
-        Args:
-            require: Findings that must have been looked for. Without this, a test can pass
-                because its experiment was skipped.
-        """
-        __tracebackhide__ = True  # pytest then points at the caller's line
-        required = {require} if isinstance(require, str) else set(require)
-        if unknown := sorted(required - MEANINGS.keys()):
-            raise ValueError(f"no finding is called {unknown[0]!r}; choose from {list(MEANINGS)}")
-        if not self.ok:
-            raise AssertionError(str(self))
-        if missed := sorted(required & self.skipped):
-            raise AssertionError(f"could not look for {', '.join(missed)}\n{self}")
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __str__(self) -> str:
-        lines = [f"{'ok' if self.ok else 'NOT OK'}: {', '.join(self.evidence) or 'no findings'}"]
-        lines += map(str, self.evidence.values())
-        for reason in dict.fromkeys(self.reasons.values()):
-            names = [name for name in self.reasons if self.reasons[name] == reason]
-            lines.append(f"skipped {', '.join(names)}: {reason}")
-        return "\n".join(lines)
+Oracle = Callable[[Any], Any]
+FIRST = ("non-finite", "nondeterministic", "stale-state")  # each can leave the rest meaningless
 
 
 def diagnose(
@@ -85,69 +37,151 @@ def diagnose(
         requests: Float features or token ids, with tokens on the first axis.
         oracle: Maps one request to its right output.
         causal: Whether an output must be independent of later tokens.
-        dtype: The precision that `run` computes in. The default is that of its output.
+        dtype: The precision that `run` computes in. The default is that of its output, or the
+            half precision that a wider output turns out to come from.
     """
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ValueError(f"dtype must be a floating-point torch dtype, not {dtype!r}")
     with torch.no_grad():
         subject = Subject(run, requests)
-        if unstable := repeated_calls.repeatability(subject):
-            return _alone(unstable)
-        log = _Log()
-        with log.looking_for("leak"):
-            log.add(neighbours.leak(subject))
-        with log.looking_for("future-leak"):
-            if not causal:
-                raise CannotRun("causal=False")
-            log.add(neighbours.future_leak(subject, alone="leak" in log.evidence))
-        _measure(log, subject, oracle, dtype or subject.baseline[0].dtype)
+        if not any(output.numel() for output in subject.baseline):
+            raise ValueError("run returned only empty outputs, so there is nothing to compare")
+        log = _Log(subject)
+        unstable = repeated_calls.repeatability(subject)
+        log.add(_non_finite(subject))
+        if unstable:
+            return log.only(unstable)
+        if not any(widened(output).isfinite().any() for output in subject.baseline):
+            log.skip(list(MEANINGS), "no output is finite")
+            return log.result()
+        working = dtype or _precision(subject)
+        _change_values(log, causal, working)
+        _change_arithmetic(log, oracle, working, dtype or _expected_precision(subject, working))
         with log.looking_for("nan-spread"):
             log.add(neighbours.nan_spread(subject))
         if subject.floats and (lingering := repeated_calls.lingering_nan(subject)):
-            return _alone(lingering)
-    return Diagnosis(MappingProxyType(log.evidence), MappingProxyType(log.reasons))
+            return log.only(lingering)
+    return log.result()
 
 
 class _Log:
     """What has been found, and what has been skipped, so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
         self.evidence: dict[str, Finding] = {}
         self.reasons: dict[str, str] = {}
 
     def add(self, finding: Finding | None) -> None:
         if finding:
-            self.evidence[finding.name] = finding
+            self.evidence.setdefault(finding.name, finding)
+
+    def skip(self, names: Sequence[str], reason: str) -> None:
+        self.reasons.update(dict.fromkeys(names, reason))
 
     @contextmanager
     def looking_for(self, *names: str) -> Iterator[None]:
         try:
             yield
         except CannotRun as reason:
-            self.reasons.update(dict.fromkeys(names, str(reason)))
+            self.skip(names, str(reason))
+
+    def only(self, finding: Finding) -> Diagnosis:
+        """A finding that makes the later experiments meaningless."""
+        self.evidence = {name: one for name, one in self.evidence.items() if name in FIRST}
+        self.add(finding)
+        rest = [name for name in MEANINGS if name not in FIRST]
+        self.skip(rest, "they need a call that can be repeated")
+        return self.result()
+
+    def result(self) -> Diagnosis:
+        subject, unsure = self.subject, self.subject.unsure | self.reasons
+        reasons = {name: why for name, why in unsure.items() if name not in self.evidence}
+        sought = ", ".join(name for name in MEANINGS if name not in reasons) or "nothing"
+        values = counted(sum(output.numel() for output in subject.baseline), "value")
+        covered = f"{sought}; in {values} of {counted(len(subject.requests), 'request')}"
+        notes = tuple(dict.fromkeys(subject.notes))
+        return Diagnosis(MappingProxyType(self.evidence), MappingProxyType(reasons), covered, notes)
 
 
-def _measure(
-    log: _Log, subject: Subject, oracle: Callable[[Any], Any] | None, dtype: torch.dtype
+def _non_finite(subject: Subject) -> Finding | None:
+    for index, output in enumerate(subject.baseline):
+        if (row := first_bad_row(output)) is not None:
+            experiment = "made the call as given"
+            if any(not widened(request).isfinite().all() for request in subject.requests):
+                experiment += "; the requests are not finite either"
+            else:
+                with suppress(Exception):
+                    if origin := first_nonfinite(_AsModule(subject)):
+                        experiment += f"; the first {origin.kind} came from {origin.operation}"
+            return Finding("non-finite", experiment, index, row, None)
+    return None
+
+
+class _AsModule(torch.nn.Module):
+    def __init__(self, subject: Subject) -> None:
+        super().__init__()
+        self.forward = lambda: subject.attempt(subject.requests)
+
+
+def _precision(subject: Subject) -> torch.dtype:
+    dtype, note = working_dtype(subject.baseline, lambda: subject.attempt(subject.requests))
+    subject.notes += [note] if note else []
+    return dtype
+
+
+def _expected_precision(subject: Subject, working: torch.dtype) -> torch.dtype:
+    """From float32 requests to float32 outputs, half precision on the way is a loss of accuracy."""
+    dtypes = [values.dtype for values in (*subject.requests, *subject.baseline)]
+    return coarsest(dtypes) if subject.floats and not any(map(is_fp8, dtypes)) else working
+
+
+def _change_values(log: _Log, causal: bool, dtype: torch.dtype) -> None:
+    """The experiments that keep every shape."""
+    subject, routing = log.subject, Routing(log.subject, dtype)
+    with log.looking_for("leak"):
+        log.add(neighbours.leak(subject, routing))
+    with log.looking_for("future-leak"):
+        if not causal:
+            raise CannotRun("causal=False")
+        log.add(neighbours.future_leak(subject, "leak" in log.evidence, routing))
+    subject.unsure |= routing.undecided
+    if "leak" not in log.evidence:
+        log.add(routing.rounding)
+
+
+def _change_arithmetic(
+    log: _Log, oracle: Oracle | None, dtype: torch.dtype, accuracy: torch.dtype
 ) -> None:
     """The experiments that need a tolerance."""
-    if "leak" in log.evidence:
-        log.reasons |= dict.fromkeys(["rounding", "layout", "inaccurate"], "the leak would show")
+    subject, found = log.subject, log.evidence
+    if "leak" in found:
+        log.skip(["rounding", "layout", "inaccurate"], "the leak would show")
         return
     outputs = subject.baseline
     with log.looking_for("rounding", "layout"):
         alone = arithmetic.run_alone(subject)
         log.add(arithmetic.batching(subject, alone, dtype))
-        if "layout" in log.evidence:
+        if "layout" in found:
             outputs = alone  # or the same fault would be found again below
     with log.looking_for("inaccurate"):
         if oracle is None:
             raise CannotRun("no oracle was given")
-        log.add(arithmetic.against_oracle(subject, outputs, oracle, dtype))
+        log.add(arithmetic.against_oracle(subject, outputs, oracle, accuracy))
+    if "layout" not in found and len(subject.requests) > 1:
+        log.add(arrangements.rearranged(subject, dtype))
+    if found.keys() <= {"rounding"}:
+        with subject.trying(arrangements.LONGER):
+            _lengthen(log, oracle, dtype, accuracy)
 
 
-def _alone(finding: Finding) -> Diagnosis:
-    """A finding that makes every other experiment meaningless."""
-    rest = [name for name in MEANINGS if name not in ("nondeterministic", "stale-state")]
-    reasons = dict.fromkeys(rest, "they need a call that can be repeated")
-    return Diagnosis(MappingProxyType({finding.name: finding}), MappingProxyType(reasons))
+def _lengthen(log: _Log, oracle: Oracle | None, dtype: torch.dtype, accuracy: torch.dtype) -> None:
+    longer = arrangements.Longer(log.subject)
+    found = longer.non_finite()
+    if not found and "layout" not in log.reasons:
+        found = longer.batching(dtype)
+    if not found and oracle is not None:
+        found = longer.against_oracle(oracle, accuracy)
+    elif not found and "future-leak" not in log.reasons:
+        found = longer.first_halves(dtype)
+    log.add(found)

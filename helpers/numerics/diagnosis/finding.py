@@ -9,20 +9,25 @@ from helpers.numerics.diagnosis.batched_function import Batch
 from helpers.numerics.report import Report
 
 MEANINGS = {
+    "non-finite": "an output holds NaN or infinity",
     "nondeterministic": "the same call, after the same preceding call, gives other bits",
     "stale-state": "the result depends on an earlier call",
     "leak": "a neighbour's values change a request's output",
     "nan-spread": "a neighbour's NaN reaches a request's output",
     "future-leak": "later tokens change earlier outputs",
-    "rounding": "alone and batched differ, by no more than the dtype explains",
-    "layout": "alone and batched differ by more than the dtype explains",
+    "rounding": "the batch changes an output, by no more than the dtype explains",
+    "layout": "the batch's size, order or lengths change an output by more than the dtype explains",
     "inaccurate": "the output is further from the oracle than the dtype explains",
 }
 
 TRY_NEXT = {
+    "non-finite": (
+        "first_nonfinite names the module; look for a row whose keys are all masked, "
+        "a division by zero, or an overflow of float16"
+    ),
     "nondeterministic": (
         "call model.eval(), then try torch.use_deterministic_algorithms(True); "
-        "look for sampling, atomic adds, torch.empty, and a cache that grows with every call"
+        "look for sampling, atomic adds and torch.empty"
     ),
     "stale-state": (
         "build the model afresh for each call; if that cures it, reset one cache, "
@@ -66,7 +71,7 @@ class Finding(Report):
         request: The first request whose output showed it.
         token: The first token of that output that showed it.
         difference: That output against what it should have been. None if its shape changed,
-            or if there was no output.
+            if there was no output, or if it is `non-finite`.
     """
 
     name: str
@@ -86,7 +91,8 @@ class Finding(Report):
         return ADVICE[self.name][1]
 
     def __str__(self) -> str:
-        numbers = str(self.difference or "no output of the same shape").replace("\n", "; ")
+        absent = "NaN or infinity" if self.name == "non-finite" else "no output of the same shape"
+        numbers = str(self.difference or absent).replace("\n", "; ")
         return (
             f"{self.name}: {MEANINGS[self.name]}\n"
             f"  experiment: {self.experiment}\n"

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 
 import torch
 
 from helpers.numerics.comparison import compare
-from helpers.numerics.diagnosis.batched_function import Batch, CannotRun, Subject
+from helpers.numerics.diagnosis.batched_function import Batch, CannotRun, Subject, doubled
 from helpers.numerics.diagnosis.finding import Finding, first_change
+from helpers.numerics.diagnosis.growth import growing_state
 
 REPEATS = 5
 CLEAR_MARGIN = 4  # an earlier call's effect must be this many times the run-to-run noise
@@ -35,8 +37,11 @@ def _compare_repeats(subject: Subject) -> Finding | None:
     So unequal repeats count as nondeterminism only if no earlier call has an effect that stands
     clear of them.
     """
-    repeats = [_again(subject) for _ in range(REPEATS)]
+    again = partial(_again, subject)
+    repeats = [again() for _ in range(REPEATS)]
     noise, unrepeatable = _spread(repeats)
+    if unrepeatable and (grows := growing_state([subject.baseline, *repeats], again)):
+        return grows
     for label, earlier in _earlier_calls(subject):
         with suppress(CannotRun):
             after = [_after(subject, earlier)]
@@ -49,7 +54,8 @@ def _compare_repeats(subject: Subject) -> Finding | None:
                 return _stale(label, after[0], repeats[-1])
             unrepeatable = unrepeatable or unequal
     if unrepeatable:
-        return _sorts_by_earlier_call(subject) or unrepeatable
+        slowly = None if noise else growing_state([], again)
+        return slowly or _sorts_by_earlier_call(subject) or unrepeatable
     experiment = "made the same call twice, the first time with none of ours before it"
     return first_change("stale-state", experiment, repeats[0], subject.baseline)
 
@@ -76,7 +82,7 @@ def _sorts_by_earlier_call(subject: Subject) -> Finding | None:
 def lingering_nan(subject: Subject) -> Finding | None:
     """Old values that are masked by multiplying with zero show only when they are NaN."""
     poisoned = [torch.full_like(request, math.nan) for request in subject.requests]
-    for earlier in (poisoned, _longer(poisoned)):
+    for earlier in (poisoned, doubled(poisoned)):
         with suppress(CannotRun, _StoppedWorking):
             if found := _stale("a call with NaN", _after(subject, earlier), subject.baseline):
                 return found
@@ -89,13 +95,9 @@ def _earlier_calls(subject: Subject) -> Iterator[tuple[str, Batch]]:
     yield "a call with other values", others
     if subject.floats:
         yield "a call with larger values", [subject.loud(request) for request in requests]
-    yield "a call with longer requests", _longer(others)
+    yield "a call with longer requests", doubled(others)
     yield "a call with more requests", [*others[::-1], *others]
     yield "a call with one short request", [others[0][:1]]
-
-
-def _longer(batch: Batch) -> Batch:
-    return [torch.cat([request, request]) for request in batch]
 
 
 def _after(subject: Subject, earlier: Batch) -> Batch:

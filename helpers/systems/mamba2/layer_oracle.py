@@ -7,7 +7,7 @@ nothing can pass between them.
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -113,20 +113,13 @@ class Mamba2Reference(nn.Module):
 
     @classmethod
     def like(cls, layer: "nn.Module", dtype: torch.dtype = torch.float64) -> Self:
-        """A copy of a `mamba_ssm` Mamba2 layer, on the same device."""
-        settings = vars(layer)
-        usual = {"rmsnorm": True, "norm_before_gate": False, "D_has_hdim": False}
-        for name, value in (usual | {"d_ssm": settings["d_inner"]}).items():
-            if settings[name] != value:
-                raise ValueError(f"the reference does not implement {name}={settings[name]}")
+        """A copy of a Mamba-2 mixer of `mamba_ssm` or transformers, on the same device."""
         weights = {name: w.to(dtype, copy=True) for name, w in layer.state_dict().items()}
-        shape = ("d_model", "d_state", "d_conv", "expand", "headdim", "ngroups", "dt_limit")
         with torch.device("meta"):
             reference = cls(
-                **{name: settings[name] for name in shape},
+                **_settings_of(layer),
                 bias="in_proj.bias" in weights,
                 conv_bias="conv1d.bias" in weights,
-                eps=vars(layer.norm)["eps"],
             )
         reference.load_state_dict(weights, assign=True)
         return reference
@@ -169,3 +162,29 @@ class Mamba2Reference(nn.Module):
         ]
         outputs, caches = zip(*results, strict=True)
         return torch.cat(outputs), Cache(*map(torch.stack, zip(*caches, strict=True)))
+
+
+def _settings_of(layer: nn.Module) -> dict[str, Any]:
+    """The reference's arguments, from either library's names for them."""
+    own = vars(layer)
+    if {"d_ssm", "headdim", "ngroups"} <= own.keys():
+        usual = {"rmsnorm": True, "norm_before_gate": False, "D_has_hdim": False}
+        for name, value in (usual | {"d_ssm": own["d_inner"]}).items():
+            if own[name] != value:
+                raise ValueError(f"the reference does not implement {name}={own[name]}")
+        shape = ("d_model", "d_state", "d_conv", "expand", "headdim", "ngroups", "dt_limit")
+        return {name: own[name] for name in shape} | {"eps": vars(layer.norm)["eps"]}
+    if type(layer).__name__ == "Mamba2Mixer":
+        return {
+            "d_model": own["hidden_size"],
+            "d_state": own["ssm_state_size"],
+            "d_conv": own["conv_kernel_size"],
+            "expand": own["intermediate_size"] // own["hidden_size"],
+            "headdim": own["head_dim"],
+            "ngroups": own["n_groups"],
+            "dt_limit": tuple(own["time_step_limit"]),
+            "eps": vars(layer.norm)["variance_epsilon"],
+        }
+    raise ValueError(
+        f"like takes mamba_ssm's Mamba2 or transformers' Mamba2Mixer, not a {type(layer).__name__}"
+    )

@@ -24,7 +24,7 @@ class Mixer(NamedTuple):
 
 
 def load_mixer(source: str, layer: int = 0) -> Mixer:
-    """Read `backbone.layers.N.mixer.*` from a folder or hub id, and touch no other shard."""
+    """Read `backbone.layers.N.mixer.*` from a folder or hub id, and fetch no other shard."""
     pattern = re.compile(rf"(?:backbone|model)\.layers\.{layer}\.mixer\.(.+)")
     checkpoint = open_checkpoint(source, pattern.fullmatch)
     names = {match[1]: name for name in checkpoint if (match := pattern.fullmatch(name))}

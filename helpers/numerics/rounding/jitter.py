@@ -1,4 +1,4 @@
-"""Measure how much a model magnifies rounding, when its input is token ids."""
+"""Measure how much a model magnifies rounding."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +7,12 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from helpers.numerics.rounding.watching import capturing
 from helpers.numerics.tolerance import nudged
 
 # The layers that carry activations. Other products, such as RoPE's angles, keep a finer dtype.
 LAYERS = (functional.embedding, functional.linear, torch.addmm)
+PRODUCTS = (torch.matmul, torch.Tensor.matmul)  # these count where they do run in that dtype
 
 
 class Jitter(TorchFunctionMode):
@@ -24,7 +26,9 @@ class Jitter(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **kwargs or {})
-        if function not in LAYERS or not result.is_floating_point():
+        if function not in LAYERS + PRODUCTS or not result.is_floating_point() or capturing():
+            return result
+        if function in PRODUCTS and result.dtype != self.dtype:
             return result
         self.seed += 1
         return nudged(result, self.dtype, self.seed)

@@ -1,0 +1,90 @@
+"""What `first_divergence` returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from helpers.numerics.comparison import Comparison
+from helpers.numerics.divergence.coverage import Coverage
+from helpers.numerics.divergence.layer_errors import Layer, plot_layers
+from helpers.numerics.report import Report, some_of
+
+
+@dataclass(frozen=True, repr=False)
+class Divergence(Report):
+    """The result of `first_divergence`.
+
+    Attributes:
+        module: The module's name. The model itself is "".
+        call: Which call of that module, counted from 0.
+        output: Which part of its result, such as "[0]" or "['logits']"; "" for a bare tensor.
+            For a gradient, what it is the gradient of, such as "input[0]" or "weight".
+        difference: Model B's output against model A's. None if their shapes differ.
+        agreed: The modules that finished earlier and agreed.
+        backward: Whether it is a gradient that differs.
+        maker: The module whose own code made this error. That is `module`, unless its input was
+            already wrong. None if the model's inputs differ, or the experiment could not run.
+        layers: The error and the role of every call that both models made.
+        module_b: What model B calls the module.
+        notes: What else the experiments found, such as an input that was overwritten.
+        coverage: What was compared, and what was not.
+    """
+
+    module: str
+    call: int
+    output: str
+    difference: Comparison | None
+    agreed: tuple[str, ...]
+    backward: bool
+    maker: str | None
+    layers: tuple[Layer, ...]
+    module_b: str | None = None
+    notes: tuple[str, ...] = ()
+    coverage: Coverage | None = None
+
+    @property
+    def makers(self) -> tuple[str, ...]:
+        """Every module that makes an error of its own."""
+        return tuple(dict.fromkeys(x.module for x in self.layers if x.role == "makes"))
+
+    @property
+    def inheritors(self) -> tuple[str, ...]:
+        """The modules that are wrong only because of what they were given."""
+        names = dict.fromkeys(x.module for x in self.layers if x.role == "inherits")
+        makers = self.makers
+        return tuple(name for name in names if name not in makers)
+
+    def plot(self) -> Any:
+        """A matplotlib figure of the error at each module."""
+        return plot_layers(self.layers)
+
+    def __str__(self) -> str:
+        where = _name(self.module)
+        where += f", in the gradient of {self.output}" if self.backward else self.output
+        where += f" (call {self.call + 1})" if self.call else ""
+        if self.module_b not in (None, self.module):
+            where += f", which is {self.module_b} in model B"
+        earlier = ", ".join(("...", *self.agreed[-4:]) if len(self.agreed) > 4 else self.agreed)
+        lines = [
+            f"first divergence: {where}",
+            str(self.difference or "the shapes differ; `select` can cut them to a common part"),
+            f"agreed before it: {earlier or 'nothing finished earlier'}",
+        ]
+        lines += [*self._made_by(), *(f"note: {note}" for note in self.notes)]
+        return "\n".join([*lines, str(self.coverage)] if self.coverage else lines)
+
+    def _made_by(self) -> list[str]:
+        if self.layers[0].own_error is None and self.maker is None:
+            return ["made by: not known, since the modules cannot be isolated"]
+        source = "the inputs, which differ" if self.maker is None else _name(self.maker)
+        around = self.maker is not None and f"{self.module}.".startswith(
+            f"{self.maker}.".lstrip(".")
+        )
+        if around and self.maker != self.module:
+            source += ", in its own code between its submodules"
+        lines = [f"made by: {source}; {len(self.inheritors)} modules inherit an error"]
+        others = [_name(name) for name in self.makers if name != self.maker]
+        return [*lines, f"other makers: {some_of(others)}"] if others else lines
+
+
+def _name(module: str) -> str:
+    return module or "the model itself"

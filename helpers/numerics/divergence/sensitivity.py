@@ -1,0 +1,107 @@
+"""Measure how much each module of the trusted model magnifies one rounding step in its inputs."""
+
+from collections.abc import Collection
+from contextlib import nullcontext, suppress
+from functools import cache, cached_property
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from helpers.numerics.comparison import compare
+from helpers.numerics.divergence.model_run import Select
+from helpers.numerics.divergence.tracing import MODEL, Call, Place, Trace
+from helpers.numerics.rounding.choices import Choice, Ties, holding
+from helpers.numerics.rounding.watching import Watch
+from helpers.numerics.tolerance import coarsest, is_fp8, is_inexact, nudged
+
+FP8_STEPS = 0.25  # one rounding, which is all that a value gets in FP8
+TIE_RUNS = 2
+PUSH_STEPS = 3  # a whole number that moves under a push of this many steps is a near-tie
+PUSHES = 3
+
+
+class Sensitivity:
+    """Runs model A again with each output moved by a step, and paired ones reset beforehand.
+
+    It is A's sensitivity and not B's, since an unstable formula would otherwise excuse itself.
+    """
+
+    def __init__(self, a: Trace, paired: Collection[Place], coarse_inputs: Collection[str]) -> None:
+        self.a, self.paired, self.coarse_inputs = a, paired, coarse_inputs
+        self.run = a.run._replace(opened=True)
+        self.moved, self.pushed = cache(self._moved), cache(self._pushed)
+
+    @cached_property
+    def clean(self) -> tuple[Trace, list[Choice]]:
+        """The same run with nothing moved, and the choices that it makes."""
+        with suppress(Exception), Watch() as watch:
+            return self._trace(torch.float64, 0, steps=0), watch.choices
+        return self._trace(torch.float64, 0, steps=0), []
+
+    def shift(self, dtype: torch.dtype, place: Place, given: bool = False) -> Tensor | None:
+        """How far one step of `dtype` moves a tensor that a call made, or was given."""
+        before, after = (
+            (trace.given if given else trace.made).get(place[0], {}).get(place[1])
+            for trace in (self.clean[0], self.moved(dtype, 0)[0])
+        )
+        if before is None or after is None or before.shape != after.shape:
+            return None
+        wide = torch.promote_types(
+            torch.float32, torch.float32 if is_fp8(after.dtype) else after.dtype
+        )
+        return (after.to(wide) - before.to(wide)).nan_to_num(0.0, 0.0, 0.0)
+
+    def ties(self, dtype: torch.dtype) -> Ties:
+        ties = Ties(dtype)
+        if choices := self.clean[1]:
+            ties.add(choices, [self.moved(dtype, seed)[1] for seed in range(TIE_RUNS)])
+        return ties
+
+    def _pushed(self, dtype: torch.dtype) -> list[Trace]:
+        """Runs that are pushed to either side, with their choices left free."""
+        pushes = [(seed, sign * PUSH_STEPS) for seed in range(PUSHES) for sign in (1, -1)]
+        return [self._trace(dtype, seed, steps) for seed, steps in pushes]
+
+    def _moved(self, dtype: torch.dtype, seed: int) -> tuple[Trace, list[Choice]]:
+        watch = Watch(holding(self.clean[1]))
+        with watch if self.clean[1] else nullcontext():
+            return self._trace(dtype, seed, FP8_STEPS if is_fp8(dtype) else 1), watch.choices
+
+    def _trace(self, dtype: torch.dtype, seed: int, steps: float) -> Trace:
+        seeds = count(seed << 20)
+
+        def patch(call: Call, path: str, values: Tensor) -> Tensor:
+            if (call, path) in self.paired:
+                values = with_part(values, self.a.made[call][path], self.run.select)
+            if call == MODEL and path.startswith("given") and path[5:] not in self.coarse_inputs:
+                return values
+            if not (steps and is_inexact(values.dtype)) or coarsest([dtype, values.dtype]) != dtype:
+                return values
+            moved = nudged(values.detach(), dtype, next(seeds), steps, evenly=abs(steps) <= 1)
+            return with_part(values, moved, None)
+
+        return Trace(self.run, patch)
+
+
+def with_part(values: Tensor, part: Tensor, select: Select | None) -> Tensor:
+    """`values`, or a copy, in which what `select` picks is `part`. Gradients pass through."""
+    picked = select(values) if select else values
+    if picked.shape != part.shape or compare(picked, part).equal:
+        return values
+    if not is_inexact(values.dtype) and values.shape != part.shape:
+        return values  # indices into another layout would not be valid here
+    if values.is_floating_point() and part.is_floating_point() and values.dtype != part.dtype:
+        top = torch.finfo(values.dtype).max  # a mask holds its own dtype's lowest value
+        wide = part.double()
+        part = wide.where(wide.isinf(), wide.clamp(-top, top))
+    twin, part = values.clone(), part.to(values)
+    with torch.no_grad():
+        if select is None:
+            twin.copy_(part)
+            return twin
+        places = torch.arange(values.numel(), device=values.device).reshape(values.shape)
+        twin.put_(select(places), part)
+        if not compare(select(twin), part).equal:
+            raise ValueError("select does more than pick values")
+    return twin

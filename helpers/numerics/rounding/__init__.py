@@ -1,0 +1,1 @@
+"""Experiments that tell whether rounding explains a difference, shared by the tools."""

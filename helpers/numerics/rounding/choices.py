@@ -1,0 +1,117 @@
+"""Discrete choices, such as a router's top-k, and the near-ties among them.
+
+Rounding can tip a choice whose scores are nearly equal, and everything after it then differs
+grossly. A choice is therefore judged by its margin: if rounding explains that, the suspect runs
+again with the reference's choice, and what follows can be compared as usual.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from helpers.numerics.tolerance import allowance
+
+TIE_GROWTH = 2  # a margin may be this many times the most that one step moves a score
+MATCHED_ON = 64  # scores of a row that are used to find the same row in the other run
+MASKED = 6e4  # a score this large is a mask, even in float16
+
+
+class Choice(NamedTuple):
+    """One call of topk, argmax or sort: a row of scores for each decision, and what it picked."""
+
+    scores: Float[Tensor, "rows options"]
+    picked: Int[Tensor, "rows picks"]
+
+    @property
+    def kind(self) -> tuple[int, int]:
+        return self.scores.shape[1], self.picked.shape[1]
+
+
+Steer = Callable[[int, Choice], Int[Tensor, "rows picks"]]
+
+
+def holding(choices: Sequence[Choice]) -> Steer:
+    """Make the choices of an earlier run again, whatever the scores now are."""
+
+    def steer(number: int, choice: Choice) -> Tensor:
+        if number < len(choices) and choices[number].scores.shape == choice.scores.shape:
+            return choices[number].picked if choices[number].kind == choice.kind else choice.picked
+        return choice.picked
+
+    return steer
+
+
+class Ties:
+    """The reference's choices, and how far rounding to `dtype` moves their scores.
+
+    Attributes:
+        followed: How many of the suspect's decisions were near-ties that fell the other way.
+        refused: How many fell the other way by a margin that rounding does not explain.
+        widest: The largest followed margin, as a share of what rounding explains.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._rows: dict[tuple[int, int], list[tuple[Tensor, ...]]] = defaultdict(list)
+        self.followed = self.refused = 0
+        self.widest = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self._rows)
+
+    def add(self, clean: Sequence[Choice], moved: Sequence[Sequence[Choice]]) -> None:
+        """Take the choices of a run, and of the same run with its values moved by one step."""
+        for number, choice in enumerate(clean):
+            scores = _finite(choice.scores)
+            noise = torch.zeros(len(scores), dtype=torch.float64)
+            for run in moved:
+                if number < len(run) and run[number].scores.shape == scores.shape:
+                    noise = noise.maximum((_finite(run[number].scores) - scores).abs().amax(1))
+            if not noise.any():  # the experiment did not reach these scores
+                noise = torch.finfo(self.dtype).eps * _range(scores)
+            slack = TIE_GROWTH * noise.clamp(min=noise.median())
+            self._rows[choice.kind].append((scores, choice.picked, slack))
+
+    def follow(self, number: int, choice: Choice) -> Tensor:
+        """Steer a run of the suspect: the reference's pick where the margin is small."""
+        if not (known := self._rows.get(choice.kind)):
+            return choice.picked
+        if len(known) > 1:
+            known[:] = [tuple(torch.cat(column) for column in zip(*known, strict=True))]
+        own = _finite(choice.scores)
+        nearest = _nearest(own[:, :MATCHED_ON], known[0][0][:, :MATCHED_ON])
+        scores, picked, slack = (column[nearest] for column in known[0])
+        slack = slack + allowance(choice.scores.dtype, 1) * _range(scores)
+        ours, theirs = _ranked(own, choice.picked), _ranked(scores, picked)
+        margin = sum((s.gather(1, ours) - s.gather(1, theirs)).abs() for s in (own, scores))
+        share = (torch.as_tensor(margin).amax(1) / slack).nan_to_num(0.0)
+        differs, near = (picked != choice.picked).any(1), share <= 1
+        same_row = (own - scores).norm(dim=1) < _range(scores) / 2  # padding has no counterpart
+        self.followed += int((differs & near).sum())
+        self.refused += int((differs & ~near & same_row).sum())
+        self.widest = max(self.widest, float(share.where(differs & near, 0.0).max()))
+        return picked.where(near[:, None], choice.picked)
+
+
+def _finite(scores: Tensor) -> Tensor:
+    """Options that are masked out count as zero, which keeps them out of every margin."""
+    scores = scores.double()
+    return scores.where(scores.abs() < MASKED, 0.0)
+
+
+def _range(scores: Float[Tensor, "rows options"]) -> Float[Tensor, " rows"]:
+    return scores.amax(1) - scores.amin(1)
+
+
+def _ranked(scores: Float[Tensor, "rows options"], picked: Int[Tensor, "rows picks"]) -> Tensor:
+    return picked.gather(1, scores.gather(1, picked).argsort(dim=1, stable=True))
+
+
+def _nearest(rows: Tensor, among: Tensor) -> Int[Tensor, " rows"]:
+    """Two runs may batch, pad or order their tokens differently, so rows are found by value."""
+    parts = rows.split(max(1, (1 << 22) // len(among)))
+    return torch.cat([torch.cdist(part, among).argmin(1) for part in parts])
