@@ -81,7 +81,8 @@ class _Doubt:
         if judge.loosest >= BLIND:
             detail = f"{dtype} explains a relative error of {judge.loosest:.2g} here"
             return replace(self.outcome, verdict="undecided", detail=detail)
-        return replace(self.outcome, detail="; ".join(judge.notes))
+        limit = f"an error under {judge.loosest:.2g} may pass"
+        return replace(self.outcome, detail="; ".join([limit, *judge.notes]))
 
 
 def _run(

@@ -86,13 +86,10 @@ def same_layout(
 
 def is_plain(values: Tensor) -> bool:
     """An ordinary strided tensor, whose memory holds its values as they are."""
-    special = values.is_nested or values.is_quantized or values.is_meta
-    special = special or values.is_conj() or values.is_neg()
-    return (
-        type(values) in (Tensor, torch.nn.Parameter)
-        and values.layout == torch.strided
-        and not special
-    )
+    if type(values) not in (Tensor, torch.nn.Parameter) or values.layout != torch.strided:
+        return False
+    lazy = values.is_conj() or values.is_neg()
+    return not (lazy or values.is_nested or values.is_quantized or values.is_meta)
 
 
 def overlaps_itself(values: Tensor) -> bool:

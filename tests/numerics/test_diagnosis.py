@@ -402,3 +402,8 @@ def test_the_work_grows_about_as_the_number_of_requests():
         return sum(shape.numel() for _, *shapes in watch.shapes for shape in shapes)
 
     assert operators(32) < 6 * operators(8)
+
+
+def test_a_function_that_ignores_its_requests_has_not_been_searched_for_leaks(requests):
+    report = diagnose(lambda batch: clean(requests), requests)
+    assert "does run use its argument" in report.reasons["leak"]

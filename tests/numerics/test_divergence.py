@@ -257,3 +257,20 @@ def test_a_nan_is_blamed_on_its_source_outside_the_selected_rows():
     padded = torch.cat([torch.zeros(1, 8), x])
     found = first_divergence(model, model, x, inputs_b=padded, select=lambda y: y[-3:])
     assert (found.module, found.makers) == ("1", ("0",)) and "aten.div" in str(found)
+
+
+def test_a_tie_that_rounding_makes_in_a_max_pool_is_no_fault():
+    wide = nn.Sequential(nn.Conv1d(1, 1, 1, bias=False), nn.MaxPool1d(2))
+    wide[0].weight.data.fill_(1)
+    x = 1 + torch.arange(8.0)[None, None] * 1e-5
+    assert first_divergence(wide, copy.deepcopy(wide).half(), x, gradients=True) is None
+
+
+def test_lazy_scripted_and_recurrent_modules():
+    lazy, x = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d()), torch.randn(4, 8)
+    assert first_divergence(lazy, lazy, x) is None
+    lstm, packed = nn.LSTM(8, 8), nn.utils.rnn.pack_sequence([x, x[:2]])
+    assert first_divergence(lstm, copy.deepcopy(lstm).double(), packed, gradients=True) is None
+    good = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    with pytest.warns(UserWarning, match="1 of 3 modules"), torch.inference_mode():
+        assert first_divergence(good, torch.jit.script(good), x) is None

@@ -3,6 +3,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 from helpers import first_nonfinite
 
@@ -91,3 +92,27 @@ def test_a_loss_chooses_what_matters_and_checking_nothing_is_an_error():
     assert first_nonfinite(model, x, loss=lambda result: result[0].sum()) is None
     with pytest.raises(ValueError, match="nothing was checked"):
         first_nonfinite(Apply(torch.argmax), x)
+
+
+def test_a_compiled_model_is_checked_as_it_runs_and_stays_compiled():
+    def spoiling(graph, inputs):
+        return lambda *args: [output * torch.nan for output in graph(*args)]
+
+    torch.compiler.reset()
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), torch.randn(2, 4)
+    assert first_nonfinite(torch.compile(model, backend="eager"), x) is None
+    compiled = torch.compile(model, backend=spoiling)
+    assert "compiled" in first_nonfinite(compiled, x).operation and compiled(x).isnan().all()
+    model[0].bias.data[0] = torch.nan
+    for wrapped in (compiled, torch.nn.DataParallel(model)):
+        assert first_nonfinite(wrapped, x).module == "0"
+
+
+def test_flex_attention_runs_under_the_watcher():
+    class Flex(torch.nn.Module):
+        def forward(self, x):
+            return flex_attention(x, x, x).log()
+
+    x = torch.rand(1, 1, 4, 16)
+    assert first_nonfinite(Flex(), x) is None
+    assert first_nonfinite(Flex(), -x).operation == "aten.log"

@@ -90,6 +90,7 @@ def beyond(
     judge = Judge(actual, again, dtype, 1 if subject.floats else ID_STEPS[name])
     excess = judge.first_excess(references)
     subject.notes += [f"{experiment}: {note}" for note in judge.notes]
+    subject.loosest = max(subject.loosest, judge.loosest)
     if excess is None:
         if judge.loosest >= BLIND:
             subject.unsure[name] = f"{dtype} explains a relative error of {judge.loosest:.2g} here"

@@ -27,6 +27,7 @@ class Subject:
     Attributes:
         notes: What the experiments met that the reader of a verdict should know.
         unsure: For a finding whose experiment ran but could not have shown it, why not.
+        loosest: The largest error that any experiment would have taken for rounding.
     """
 
     def __init__(self, run: Callable[[list[Any]], Any], requests: Sequence[Any]) -> None:
@@ -50,6 +51,7 @@ class Subject:
         self.returns_tensors = False
         self.notes: list[str] = []
         self.unsure: dict[str, str] = {}
+        self.loosest = 0.0
         self.baseline = self.call(self.requests)
 
     def as_given(self, request: Request) -> Any:

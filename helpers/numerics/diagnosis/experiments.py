@@ -100,6 +100,8 @@ class _Log:
         sought = ", ".join(name for name in MEANINGS if name not in reasons) or "nothing"
         values = counted(sum(output.numel() for output in subject.baseline), "value")
         covered = f"{sought}; in {values} of {counted(len(subject.requests), 'request')}"
+        if subject.loosest:
+            covered += f"; an error under {subject.loosest:.2g} may pass as rounding"
         notes = tuple(dict.fromkeys(subject.notes))
         return Diagnosis(MappingProxyType(self.evidence), MappingProxyType(reasons), covered, notes)
 
@@ -146,6 +148,9 @@ def _change_values(log: _Log, causal: bool, dtype: torch.dtype) -> None:
             raise CannotRun("causal=False")
         log.add(neighbours.future_leak(subject, "leak" in log.evidence, routing))
     subject.unsure |= routing.undecided
+    if not routing.responds:
+        deaf = "no output changed with any request's values; does run use its argument?"
+        subject.unsure |= dict.fromkeys(["leak", "future-leak"], deaf)
     if "leak" not in log.evidence:
         log.add(routing.rounding)
 

@@ -90,6 +90,7 @@ def _outcome(name: str, experiment: str, trial: Trial, before: Batch, routing: R
         return refusal
     if sum(map(_not_finite, outputs)) > sum(map(_not_finite, before)):
         return CannotRun("the replacement values made outputs that are not finite")
+    routing.responds = routing.responds or first_change(name, "", outputs, before) is not None
     actual, expected = trial.watched(outputs), trial.watched(before)
     found = first_change(name, experiment, actual, expected)
     return found and routing.verdict(found, trial, actual, expected)

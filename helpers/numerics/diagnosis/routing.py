@@ -32,12 +32,14 @@ class Routing:
     """Judges each change that replaced values made.
 
     Attributes:
+        responds: Whether any output at all has changed.
         rounding: A change that was rounding, if there was one.
         undecided: For each finding that a change could have been, why that stays open.
     """
 
     def __init__(self, subject: Subject, dtype: torch.dtype) -> None:
         self.subject, self.dtype = subject, dtype
+        self.responds = False
         self.rounding: Finding | None = None
         self.undecided: dict[str, str] = {}
         self._unchanged: dict[Callable[[Batch], Batch], tuple[Watch, Batch]] = {}

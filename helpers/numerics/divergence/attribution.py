@@ -15,7 +15,7 @@ from torch import Tensor
 from helpers.numerics.comparison import compare
 from helpers.numerics.distances import as_rows, distance
 from helpers.numerics.divergence.pairing import Pairing
-from helpers.numerics.divergence.sensitivity import Sensitivity, with_part
+from helpers.numerics.divergence.sensitivity import Sensitivity, tipped_rows, with_part
 from helpers.numerics.divergence.tracing import MODEL, Call, Place, Run, Trace
 from helpers.numerics.report import counted
 from helpers.numerics.rounding.watching import Watch
@@ -117,10 +117,11 @@ class Isolated:
             return error, False
         dtype = self._precision(self._paired_caller(call) or call if given else call)
         limit = own_allowance(dtype, b, a)
-        if 0 < limit < error < math.inf:
-            shift = self.sensitivity.shift(dtype, place, given)
-            limit += 0 if shift is None else GROWTH * error_between(a.to(shift) + shift, a, dtype)
-        return error, error > limit
+        if not 0 < limit < error < math.inf:
+            return error, error > limit
+        shifts = self.sensitivity.shifts(dtype, place, given)
+        effects = (error_between(a.to(shift) + shift, a, dtype) for shift in shifts)
+        return error, not any(error <= limit + GROWTH * effect for effect in effects)
 
     def _precision_of(self, call: Call) -> torch.dtype:
         """A call's own precision, or its caller's if that has already rounded its inputs."""
@@ -204,22 +205,3 @@ class Isolated:
             return False
         steady = b.reshape(len(tied), -1).where(~tied[:, None], a.to(b).reshape(len(tied), -1))
         return not self._weigh((call, path), steady.reshape(a.shape), given=False)[1]
-
-
-def tipped_rows(a: Tensor, b: Tensor | None, pushed: list[Tensor | None]) -> Tensor | None:
-    """The rows in which whole numbers differ. None unless some push changes those numbers too."""
-    others = [x for x in pushed if x is not None and x.shape == a.shape]
-    if b is None or not others:
-        return None
-    wide = a.shape[-1] > 1 if a.ndim > 1 else False
-
-    def rows(values: Tensor) -> Tensor:
-        return as_rows(values.long()) if wide else values.long().reshape(-1, 1)
-
-    def changes(values: Tensor) -> Tensor:
-        """Each value, and in a last column whether the row is another set."""
-        other_set = (rows(values).sort().values != rows(a).sort().values).any(1, keepdim=True)
-        return torch.cat([rows(values) != rows(a), other_set], dim=1)
-
-    unsteady = torch.stack([changes(x) for x in others]).any(0)
-    return None if (changes(b) & ~unsteady).any() else changes(b).any(1)

@@ -3,7 +3,6 @@
 from contextlib import suppress
 
 from helpers.numerics.comparison import compare
-from helpers.numerics.divergence import wrappers
 from helpers.numerics.divergence.likeness import are_alike, kind_of
 from helpers.numerics.divergence.pairing import Pairing, forward_calls, main_output
 from helpers.numerics.divergence.tracing import MODEL, Call, Trace
@@ -11,12 +10,10 @@ from helpers.numerics.nonfinite import NonFinite, first_nonfinite
 
 
 def nan_origin(b: Trace) -> NonFinite | None:
-    """Where B's NaN began, by the module's plain name. It may lie outside what `select` picks."""
-    with suppress(Exception), b.run.from_start() as run, wrappers.opened(run.model):
+    """Where B's NaN began. That may lie outside what `select` picks."""
+    with suppress(Exception), b.run.from_start() as run:
         args, kwargs = run.inputs()
-        if found := first_nonfinite(run.model, *args, kwargs=kwargs, loss=run.loss):
-            name = wrappers.plain_names(run.model)[found.module]
-            return NonFinite(name, found.operation, found.kind, found.backward)
+        return first_nonfinite(run.model, *args, kwargs=kwargs, loss=run.loss)
     return None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from helpers.numerics.divergence import wrappers
+from helpers.numerics import wrappers
 from helpers.numerics.divergence.likeness import alike, are_alike, kind_of, matched
 from helpers.numerics.divergence.renaming import renaming, without_adapter
 from helpers.numerics.divergence.tracing import MODEL, Call, Place, Trace

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from helpers.numerics.divergence import wrappers
+from helpers.numerics import wrappers
 from helpers.numerics.divergence.coverage import (
     Coverage,
     coverage_of,
@@ -17,10 +17,10 @@ from helpers.numerics.divergence.coverage import (
 )
 from helpers.numerics.divergence.first_fault import MOST_STEPS as MOST_STEPS
 from helpers.numerics.divergence.first_fault import first_fault
-from helpers.numerics.divergence.model_run import Run, Select, fitted
 from helpers.numerics.divergence.outcome import Divergence
 from helpers.numerics.divergence.pairing import Pairing
 from helpers.numerics.divergence.tracing import MODEL, Trace
+from helpers.numerics.model_run import Run, Select, fitted
 from helpers.numerics.nested import tensors_in
 
 SEALED = "it shows only when compiled or fused; run one module at a time, the models agree"

@@ -1,6 +1,6 @@
 """Measure how much each module of the trusted model magnifies one rounding step in its inputs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import nullcontext, suppress
 from functools import cache, cached_property
 from itertools import count
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from helpers.numerics.comparison import compare
-from helpers.numerics.divergence.model_run import Select
+from helpers.numerics.distances import as_rows
 from helpers.numerics.divergence.tracing import MODEL, Call, Place, Trace
+from helpers.numerics.model_run import Select
 from helpers.numerics.rounding.choices import Choice, Ties, holding
 from helpers.numerics.rounding.watching import Watch
 from helpers.numerics.tolerance import coarsest, is_fp8, is_inexact, nudged
@@ -31,6 +32,7 @@ class Sensitivity:
         self.a, self.paired, self.coarse_inputs = a, paired, coarse_inputs
         self.run = a.run._replace(opened=True)
         self.moved, self.pushed = cache(self._moved), cache(self._pushed)
+        self.rounded = cache(lambda dtype: self._moved(dtype, 0, steps=0)[0])
 
     @cached_property
     def clean(self) -> tuple[Trace, list[Choice]]:
@@ -39,11 +41,23 @@ class Sensitivity:
             return self._trace(torch.float64, 0, steps=0), watch.choices
         return self._trace(torch.float64, 0, steps=0), []
 
-    def shift(self, dtype: torch.dtype, place: Place, given: bool = False) -> Tensor | None:
-        """How far one step of `dtype` moves a tensor that a call made, or was given."""
+    def shifts(self, dtype: torch.dtype, place: Place, given: bool) -> Iterator[Tensor]:
+        """How far one step of `dtype` moves a tensor that a call made, or was given.
+
+        For a gradient, also how far rounding to it does: that can tie the values of a max-pool.
+        """
+        if (shift := self._shift(self.moved(dtype, 0)[0], place, given)) is not None:
+            yield shift
+        if (
+            place[0].backward
+            and (shift := self._shift(self.rounded(dtype), place, given)) is not None
+        ):
+            yield shift
+
+    def _shift(self, moved: Trace, place: Place, given: bool) -> Tensor | None:
         before, after = (
             (trace.given if given else trace.made).get(place[0], {}).get(place[1])
-            for trace in (self.clean[0], self.moved(dtype, 0)[0])
+            for trace in (self.clean[0], moved)
         )
         if before is None or after is None or before.shape != after.shape:
             return None
@@ -63,10 +77,11 @@ class Sensitivity:
         pushes = [(seed, sign * PUSH_STEPS) for seed in range(PUSHES) for sign in (1, -1)]
         return [self._trace(dtype, seed, steps) for seed, steps in pushes]
 
-    def _moved(self, dtype: torch.dtype, seed: int) -> tuple[Trace, list[Choice]]:
+    def _moved(self, dtype: torch.dtype, seed: int, steps: float = 1) -> tuple[Trace, list[Choice]]:
         watch = Watch(holding(self.clean[1]))
         with watch if self.clean[1] else nullcontext():
-            return self._trace(dtype, seed, FP8_STEPS if is_fp8(dtype) else 1), watch.choices
+            steps *= FP8_STEPS if is_fp8(dtype) else 1
+            return self._trace(dtype, seed, steps), watch.choices
 
     def _trace(self, dtype: torch.dtype, seed: int, steps: float) -> Trace:
         seeds = count(seed << 20)
@@ -76,9 +91,12 @@ class Sensitivity:
                 values = with_part(values, self.a.made[call][path], self.run.select)
             if call == MODEL and path.startswith("given") and path[5:] not in self.coarse_inputs:
                 return values
-            if not (steps and is_inexact(values.dtype)) or coarsest([dtype, values.dtype]) != dtype:
+            if not is_inexact(values.dtype) or coarsest([dtype, values.dtype]) != dtype:
                 return values
-            moved = nudged(values.detach(), dtype, next(seeds), steps, evenly=abs(steps) <= 1)
+            if steps:
+                moved = nudged(values.detach(), dtype, next(seeds), steps, evenly=abs(steps) <= 1)
+            else:
+                moved = values.detach() if values.is_complex() else values.detach().to(dtype)
             return with_part(values, moved, None)
 
         return Trace(self.run, patch)
@@ -105,3 +123,22 @@ def with_part(values: Tensor, part: Tensor, select: Select | None) -> Tensor:
         if not compare(select(twin), part).equal:
             raise ValueError("select does more than pick values")
     return twin
+
+
+def tipped_rows(a: Tensor, b: Tensor | None, pushed: list[Tensor | None]) -> Tensor | None:
+    """The rows in which whole numbers differ. None unless some push changes those numbers too."""
+    others = [x for x in pushed if x is not None and x.shape == a.shape]
+    if b is None or not others:
+        return None
+    wide = a.shape[-1] > 1 if a.ndim > 1 else False
+
+    def rows(values: Tensor) -> Tensor:
+        return as_rows(values.long()) if wide else values.long().reshape(-1, 1)
+
+    def changes(values: Tensor) -> Tensor:
+        """Each value, and in a last column whether the row is another set."""
+        other_set = (rows(values).sort().values != rows(a).sort().values).any(1, keepdim=True)
+        return torch.cat([rows(values) != rows(a), other_set], dim=1)
+
+    unsteady = torch.stack([changes(x) for x in others]).any(0)
+    return None if (changes(b) & ~unsteady).any() else changes(b).any(1)

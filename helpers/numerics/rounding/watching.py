@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch._ops import HigherOrderOperator
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from helpers.numerics.nested import tensors_in
@@ -22,6 +23,8 @@ PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "linear", "matmul", "_grouped
 class Experiment(TorchDispatchMode):
     """A context that sees each operator, and leaves no trace in compiled code or CUDA graphs."""
 
+    supports_higher_order_operators = True  # such as FlexAttention, which then runs unseen
+
     def __enter__(self) -> Self:
         self._eager = ExitStack()
         if "torch._dynamo" in sys.modules:  # if not, nothing has been compiled
@@ -33,7 +36,7 @@ class Experiment(TorchDispatchMode):
         self._eager.close()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if capturing():
+        if capturing() or isinstance(func, HigherOrderOperator):
             return func(*args, **kwargs or {})
         return self.operate(func.overloadpacket.__name__, func, args, kwargs or {})
 

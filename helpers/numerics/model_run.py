@@ -22,7 +22,7 @@ class State:
     def __init__(self, model: nn.Module) -> None:
         modules = [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
         self._tables = [(table, dict(table)) for m in modules for table in (vars(m), m._buffers)]
-        buffers = [b for b in model.buffers() if not nn.parameter.is_lazy(b) and is_plain(b)]
+        buffers = [b for b in model.buffers() if is_plain(b)]
         self._values = [(buffer, buffer.detach().to("cpu", copy=True)) for buffer in buffers]
 
     def restore(self) -> None:
