@@ -18,8 +18,8 @@ sphinx:
     casebook_pages: extensions
   config:
     html_static_path: [assets]
-    html_css_files: [casebook.css]
-    html_js_files: [casebook.js]
+    html_css_files: [casebook.css, learning.css]
+    html_js_files: [casebook.js, learning.js]
     html_context: {default_mode: auto}
     html_theme_options:
       navbar_persistent: []  # with the default, the phone menu's button does nothing

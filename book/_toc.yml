@@ -22,6 +22,7 @@ parts:
       - file: manual/install
       - file: manual/your-own-bug
       - file: manual/toolkit
+      - file: manual/tolerances
       - file: manual/checkpoints
       - file: manual/megatron
       - file: manual/commands

@@ -101,11 +101,7 @@ def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: P
         index.write_bytes(index.read_bytes().replace(TABLE.encode(), table_of(summaries).encode()))
 
     config = yaml.safe_load((project.root / "_config.yml").read_bytes())
-    cache, static = project.output / "vendor", stage / "assets"
-    config["sphinx"]["config"] |= {
-        "nb_ipywidgets_js": {vendor.address("widgets", cache, static): {"defer": "defer"}},
-        "mathjax_path": vendor.address("maths", cache, static),
-    }
+    config["sphinx"]["config"] |= vendor.settings(project.output / "vendor", stage / "assets")
     (stage / "_config.yml").write_text(yaml.safe_dump(config), encoding="utf-8")
 
 

@@ -51,3 +51,11 @@ def _fetch(script: Script, folder: Path) -> None:
             members = [m for m in archive if any(fnmatch(m.name, pattern) for pattern in wanted)]
             archive.extractall(scratch, members, filter="data")
         Path(scratch, "package").rename(folder)
+
+
+def settings(cache: Path, static: Path) -> dict[str, object]:
+    """What Sphinx must be told of the scripts."""
+    return {
+        "nb_ipywidgets_js": {address("widgets", cache, static): {"defer": "defer"}},
+        "mathjax_path": address("maths", cache, static),
+    }

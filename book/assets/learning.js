@@ -1,0 +1,1 @@
+// Predictions, exercises and sliders.
