@@ -36,7 +36,7 @@ lint: $(SETUP)
 	$(PY) -m mypy
 
 lab: $(SETUP)
-	$(PY) -m jupyterlab notebooks
+	$(PY) -m jupyterlab --FileContentsManager.preferred_dir=notebooks
 
 setup: $(SETUP)
 

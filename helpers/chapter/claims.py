@@ -35,7 +35,8 @@ def claim(
         sentence: What is claimed.
         value: What was measured, or a function that measures it.
         condition: What the value must satisfy.
-        unit: Words to show after the value.
+        unit: Words to show after the value, or a phrase with gaps for it or its parts, such as
+            "{} differ", "{0} before, {1} after" or "{tensors} tensors".
         needs: If this is not met, the claim is `not run` and `value` is not called.
         depends_on: "card", or the name of a library. A miss is then `not reproduced`.
 

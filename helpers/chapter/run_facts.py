@@ -6,7 +6,7 @@ from html import escape
 import torch
 
 from helpers import machine
-from helpers.chapter import replay
+from helpers.chapter import recorded, replay
 from helpers.chapter.text import card, emit, table
 from helpers.startup import prepare
 
@@ -41,6 +41,7 @@ def start(
         text += f" The full size needs {lacks}." if lacks else ""
     else:
         text = f"On the CPU, with seed {seed}."
+    recorded.follow_the_notebook()
     emit(card("this run", escape(text), "quiet"), text)
     return device
 

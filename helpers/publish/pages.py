@@ -8,15 +8,16 @@ from typing import Any
 from nbformat import NotebookNode
 from nbformat.v4 import new_markdown_cell, new_output
 
-from helpers.errors import InputError
+from helpers.publish.answer_forms import form_for
 from helpers.publish.cells import INJECTED, presents
 from helpers.publish.fingerprint import cell_digest
 from helpers.publish.project import tags
+from helpers.publish.quotes import CODE_OR_MATHS, requoted
+from helpers.publish.quotes import PLACEHOLDER as PLACEHOLDER
 from helpers.publish.runs import Run
-from helpers.values import worded
 
-PLACEHOLDER = re.compile(r"\{\{\s*([a-z0-9]+(?:-[a-z0-9]+)*)\s*\}\}")
-CODE_OR_MATHS = re.compile(r"(```(?!\{).*?```|(?<!`)`[^`\n]+`|\$\$.*?\$\$)", re.DOTALL)
+VERDICT = re.compile("your turn: |right: The (answer|solution) passes|not yet: ")
+NEIGHBOUR = re.compile(r"\[([^][]*)\]\([\w./-]+\.(?:ipynb|md)(?:#[\w-]*)?\)")
 HEADLINE_PACKAGES = ("torch", "triton", "transformers", "mamba-ssm", "causal-conv1d", "flash-attn")
 
 
@@ -27,13 +28,14 @@ def page(source: NotebookNode, run: Run, fresh: Run | None, warning: str | None)
     shown, spare = _by_code(run), _by_code(fresh)
     for cell in result.cells:
         if cell.cell_type == "markdown":
-            cell.source = _filled(cell, run)
+            cell.source = requoted(cell, run, _quote).replace("](../book/", "](../")
         elif cell.cell_type == "code":
             cell.outputs, other = _take(shown, cell), _take(spare, cell)
             if cell.outputs is None:
                 cell.outputs = [_origin(fresh), *other] if fresh and other else []
             cell.execution_count = None
             _fold(cell, run)
+    result.cells = [_as_form(cell, source) for cell in result.cells]
     result.metadata = NotebookNode(
         kernelspec=run.notebook.metadata.kernelspec,
         language_info={"name": "python", "pygments_lexer": "ipython3"},
@@ -83,7 +85,12 @@ def _take(executed: dict[str, list[NotebookNode]], cell: NotebookNode) -> list[A
     if not twins:
         return None
     index = next((n for n, twin in enumerate(twins) if twin.id == cell.id), 0)
-    return copy.deepcopy(twins.pop(index).outputs)
+    return [copy.deepcopy(output) for output in twins.pop(index).outputs if _is_shown(output)]
+
+
+def _is_shown(output: NotebookNode) -> bool:
+    """An exercise's verdicts are for the learner who ran it."""
+    return not VERDICT.match(output.get("data", {}).get("text/plain", ""))
 
 
 def _origin(fresh: Run) -> NotebookNode:
@@ -93,26 +100,27 @@ def _origin(fresh: Run) -> NotebookNode:
     return new_output("display_data", {"text/markdown": text})
 
 
-def _filled(cell: NotebookNode, run: Run) -> str:
-    claims = run.claims
+def _quote(id: str, value: str | None) -> str:
+    return "*(not run)*" if value is None else literal(value)
 
-    def value(match: re.Match[str]) -> str:
-        if match[1] not in claims:
-            raise InputError(
-                f"{run.facts.case}: cell {cell.id} quotes {match[0]}, which is no claim"
-            )
-        claim = claims[match[1]]
-        return "*(not run)*" if claim["status"] == "not run" else literal(worded(claim["value"]))
 
-    parts = CODE_OR_MATHS.split(cell.source)
-    parts[::2] = [PLACEHOLDER.sub(value, prose) for prose in parts[::2]]
-    return "".join(parts)
+def _as_form(cell: NotebookNode, source: NotebookNode) -> NotebookNode:
+    """A cell that only waits for an answer becomes a form that takes one."""
+    waits = "exercise" in tags(cell) and len(cell.source.splitlines()) == 1
+    form = form_for(cell, source) if waits else None
+    return new_markdown_cell(f"<div>{form}</div>", id=cell.id) if form else cell
 
 
 def _fold(cell: NotebookNode, run: Run) -> None:
     if presents(cell):
         cell.metadata.tags = list(dict.fromkeys([*tags(cell), "hide-input"]))
         words = "Code for this output"
+        cell.metadata.mystnb = {"code_prompt_show": words, "code_prompt_hide": words}
+    if cell.metadata.pop("jupyter", {}).get("source_hidden") and "exercise" in tags(cell):
+        cell.source = re.sub(r"\A#.*\n", "", cell.source)  # the line that JupyterLab leaves in view
+    if "checker" in tags(cell):
+        cell.metadata.tags = [*tags(cell), "hide-input"]
+        words = "The check, which may give the answer away"
         cell.metadata.mystnb = {"code_prompt_show": words, "code_prompt_hide": words}
     if "solution" in tags(cell):
         cell.metadata.tags = [*tags(cell), "hide-cell"]
@@ -141,14 +149,26 @@ def _fold_side_paths(notebook: NotebookNode) -> None:
 
 
 def _add_header(result: NotebookNode, run: Run, warning: str | None) -> None:
-    """Put the run's provenance straight under the title."""
+    """Put the run's provenance after the opening, which must fit a phone's first screen."""
     text = f"Outputs from {provenance(run)} Claims: {run.tally()}. "
     text += f"{{download}}`Download the notebook <../downloads/{run.facts.case}.ipynb>`."
     header = f"::::{{container}} provenance\n{text}\n::::"
     if warning:
         header = f"::::{{warning}}\n{literal(warning)}\n::::\n\n{header}"
     for cell in result.cells:
-        if cell.cell_type == "markdown" and (title := re.search(r"^# .*$", cell.source, re.M)):
-            cell.source = f"{cell.source[: title.end()]}\n\n{header}\n{cell.source[title.end() :]}"
+        if cell.cell_type == "markdown" and (title := re.search(r"(?m)^# .*$", cell.source)):
+            section = re.compile(r"(?m)^(## |```)").search(cell.source, title.end())
+            end = section.start() if section else len(cell.source)
+            cell.source = f"{cell.source[:end]}\n\n{header}\n\n{cell.source[end:]}"
             return
     result.cells.insert(0, new_markdown_cell(f"# {literal(run.facts.case)}\n\n{header}"))
+
+
+def download(source: NotebookNode) -> NotebookNode:
+    """The notebook by itself: a link to another of the book's files would be dead."""
+    result = copy.deepcopy(source)
+    for cell in (cell for cell in result.cells if cell.cell_type == "markdown"):
+        parts = CODE_OR_MATHS.split(cell.source)
+        parts[::2] = [NEIGHBOUR.sub(r"\1", prose) for prose in parts[::2]]
+        cell.source = "".join(parts)
+    return result

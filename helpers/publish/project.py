@@ -18,6 +18,7 @@ from nbformat import NotebookNode
 import helpers
 from helpers import machine
 from helpers.errors import InputError
+from helpers.publish.learners import mark_added_cells
 
 PACKAGE = Path(helpers.__file__).resolve().parent
 SHIPPED = PACKAGE / "shipped"  # in a wheel, the notebooks and the book are here
@@ -83,7 +84,7 @@ class Project:
         return list(dict.fromkeys(names)) or known
 
     def notebook(self, case: str) -> NotebookNode:
-        return read_notebook(self.root / "notebooks" / f"{case}.ipynb")
+        return mark_added_cells(read_notebook(self.root / "notebooks" / f"{case}.ipynb"))
 
     def lacks(self, case: str) -> list[str]:
         """The packages that a case cannot run without, and that are not installed."""

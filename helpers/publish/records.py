@@ -1,16 +1,18 @@
 """The records: adopting a run as one, and saying whether each is current."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from helpers.errors import InputError
-from helpers.publish.project import Project, write_whole
+from helpers.publish.project import Project, read_notebook, write_notebook, write_whole
+from helpers.publish.quotes import write_values
 from helpers.publish.runs import Run
 from helpers.values import worded
 
 
 def adopt(project: Project, path: Path) -> Run:
-    """Copy a run, byte for byte, to be its case's record."""
+    """Copy a run, byte for byte, to be its case's record, and quote its values in the prose."""
     run = Run.read(path)
     case = run.facts.case
     if case not in project.cases():
@@ -22,6 +24,10 @@ def adopt(project: Project, path: Path) -> Run:
     if reason := run.staleness(project, case):
         raise InputError(f"{path}: refused: it is stale: {reason}")
     write_whole(project.records / f"{case}.ipynb", path.read_bytes())
+    source = project.root / "notebooks" / f"{case}.ipynb"
+    with suppress(InputError):  # a quote of no claim is the build's to report
+        if write_values(notebook := read_notebook(source), run):
+            write_notebook(notebook, source)
     return run
 
 

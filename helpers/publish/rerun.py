@@ -7,6 +7,7 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell
 
 from helpers.publish.cells import code_cells, inputs_of
+from helpers.publish.learners import has_work
 from helpers.publish.observer import Observer
 from helpers.publish.project import tags
 
@@ -16,9 +17,10 @@ TIMED = "helpers.performance.exclusive:alone"
 
 def with_repeats(source: NotebookNode, has_parameters: bool) -> NotebookNode:
     """The notebook, and then each of its cells from last to first, so that none leads up to one."""
-    longer = copy.deepcopy(source)
+    longer, worked = copy.deepcopy(source), has_work(source)
     for number, cell in reversed(list(enumerate(code_cells(source)))):
-        if not (has_parameters and "parameters" in tags(cell)):  # it would restore the defaults
+        restores_defaults = has_parameters and "parameters" in tags(cell)
+        if not restores_defaults and not (worked and "exercise" in tags(cell)):
             about = {"tags": [TAG], "repeats": cell.id}
             longer.cells.append(new_code_cell(cell.source, id=f"{TAG}-{number}", metadata=about))
     return longer

@@ -16,6 +16,7 @@ from nbformat import NotebookNode
 from helpers import machine
 from helpers.publish.cells import INJECTED, code_cells, measures, presents
 from helpers.publish.jupyter_kernel import Kernel, guarded_kernel
+from helpers.publish.learners import forgive_work, is_forgiven
 from helpers.publish.observer import Observer, data_of
 from helpers.publish.project import Project, read_notebook, tags, write_notebook
 from helpers.publish.rerun import take_repeats, with_repeats
@@ -101,6 +102,7 @@ def _blank(notebook: NotebookNode) -> NotebookNode:
     """The notebook without what an earlier execution, in JupyterLab say, left in it."""
     left = {INJECTED, ERROR_MARKER}
     notebook.cells = [cell for cell in notebook.cells if not left & set(tags(cell))]
+    forgive_work(notebook)
     notebook.metadata.pop("widgets", None)
     notebook.metadata.kernelspec = dict(name="python3", display_name="Python 3", language="python")
     return notebook
@@ -141,7 +143,7 @@ def _problem(notebook: NotebookNode, crash: str) -> str:
     cells = [cell for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
     for cell in cells:
         for output in cell.outputs:
-            if output.output_type == "error":
+            if output.output_type == "error" and not is_forgiven(cell):
                 kind = "claim" if output.ename == "ClaimFailed" else f"{output.ename}:"
                 message = re.sub(r"\s+", " ", output.evalue)[:400]
                 return f"cell {cell.id}: {kind} {message}"

@@ -12,7 +12,13 @@ from helpers.usage import MODULE, WHOLE
 # These only show results, or run the notebook. No measurement rests on them.
 BYSTANDERS = (
     *(f"helpers.chapter.{name}:" for name in ("claim_cards", "exercises", "figures", "text")),
-    *("helpers.chapter.replay:", "helpers.values:worded", "helpers.publish", "helpers.usage:"),
+    *(
+        "helpers.chapter.recorded:",
+        "helpers.chapter.replay:",
+        "helpers.values:worded",
+        "helpers.publish",
+        "helpers.usage:",
+    ),
     *("helpers.aliases:", "helpers:"),
 )
 Basis = Mapping[str, Any]
