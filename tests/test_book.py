@@ -5,6 +5,7 @@ import math
 import re
 import shlex
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from helpers.publish.authoring import TEMPLATE
 from helpers.publish.cells import code_cells, inputs_of, names_in, presents, statements_of
 from helpers.publish.listings import summary_of
 from helpers.publish.project import Project, read_notebook, tags
+from helpers.publish.quotes import write_values
 from helpers.publish.runs import Run
 from helpers.publish.staleness.syntax import bound_by
 
@@ -38,11 +40,43 @@ def test_a_notebook_is_stripped_and_in_the_contents(case):
 def test_a_chapter_has_a_prediction_and_three_exercises(path):
     cells = read_notebook(path).cells
     prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
-    assert re.search(r"\*\*Predict\.\*\*.*?<summary>Answer", prose, re.DOTALL)
+    predictions = prose.split("**Predict.**")[1:]
+    assert predictions
+    for prediction in predictions:
+        verdicts = re.findall(r'class="choice"><summary>.+\n\n\*\*(Right|No)\.\*\* \S', prediction)
+        assert verdicts.count("Right") == 1 and "No" in verdicts
     assert "A new fault" in prose
     checks = [cell for cell in cells if "exercise" in tags(cell) and ".check(...)" in cell.source]
     solutions = [cell for cell in cells if "solution" in tags(cell) and ".solution(" in cell.source]
     assert len(checks) == len(solutions) >= 3
+    for cell in solutions:  # JupyterLab shows a folded cell's first line
+        folded, stated = cell.source.splitlines()[:2]
+        assert re.fullmatch(r"# The solution to exercise \d+\. Click to open it\.", folded)
+        assert re.match("# (The|One) answer ", stated), cell.id
+        assert "wrong=" in cell.source or "assert not" in cell.source, cell.id
+    for cell in cells:
+        if {"solution", "checker"} & set(tags(cell)) or "hint=" in cell.source:
+            assert cell.metadata.jupyter.source_hidden, cell.id
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda p: p.stem)
+def test_a_notebooks_prose_is_plain_markdown_with_live_links(path):
+    cells = read_notebook(path).cells
+    prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    assert not re.search(r"\{\{[\w-]+\}\}|\{(doc|term|ref|download)\}|:::|```\{", prose)
+    links = re.findall(r"\]\(([^)#]+)", prose)
+    assert path == TEMPLATE or any(link.startswith("https://") for link in links)
+    assert [link for link in links if "://" not in link and not (path.parent / link).exists()] == []
+    for before, cell in pairwise(cells):
+        if re.search(r"(?m)^slider\(", cell.source):
+            earlier = (c for c in cells[: cells.index(before) + 1] if c.cell_type == "markdown")
+            assert "slider" in list(earlier)[-1].source, cell.id
+
+
+@pytest.mark.parametrize("case", PROJECT.cases())
+def test_the_values_in_the_prose_are_the_records(case):
+    assert not write_values(PROJECT.notebook(case), Run.find(PROJECT.records, case))
+    assert any("slider(" in cell.source for cell in code_cells(PROJECT.notebook(case)))
 
 
 @pytest.mark.parametrize("case", PROJECT.cases())
@@ -121,7 +155,7 @@ def test_cells_are_short_and_keep_measuring_apart_from_presenting(path):
     for cell in code_cells(read_notebook(path)):
         lines = cell.source.splitlines()
         assert max(map(len, lines)) <= 90, cell.id
-        assert len(lines) <= 20 or {"present", "hide-input"} & set(tags(cell)), cell.id
+        assert len(lines) <= 20 or {"present", "hide-input", "checker"} & set(tags(cell)), cell.id
         drawn = {"claim", "figure", "pipeline", "slider", "table", "listing"} & names_in(cell)
         assert presents(cell) or not drawn, cell.id
 

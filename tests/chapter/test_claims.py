@@ -69,3 +69,27 @@ def test_an_exercise_is_gentle_with_readers_and_strict_with_solutions(shown):
     assert verdicts == ["your turn", "right", "not yet", "not yet"]
     with pytest.raises(AssertionError):
         exercise.solution(1)
+
+
+def test_a_solution_shows_nothing_and_tests_the_check_both_ways(shown):
+    near_two = Exercise(lambda answer: 1.5 < 4 / answer < 2.5, hint="Halve four.")
+    near_two.solution(2, also=[2.1], within=0.2, wrong=[1, 0])
+    assert shown == []
+    for mistake in ({"also": [9]}, {"within": 1}, {"wrong": [1, 2.1]}):
+        with pytest.raises(AssertionError):
+            near_two.solution(2, **mistake)
+
+
+@pytest.mark.parametrize(
+    ("value", "unit", "words"),
+    [
+        (0.318, "% of them", "0.318% of them"),
+        ([128, 0], "{0} before, and {1} after", "128 before, and 0 after"),
+        ({"a b": [1, 2, 3], "c": []}, "at {a b}; then {c}", "at 1, 2 and 3; then none"),
+        ([], "{0} before", "none"),
+        ("{0}", "it says {}", "it says {0}"),
+    ],
+)
+def test_a_unit_may_be_a_phrase(shown, value, unit, words):
+    claim("it", "It is so.", value, equals(value), unit=unit)
+    assert f"Measured: {words}. That is exactly" in shown[0][0]["text/plain"]
