@@ -1,3 +1,5 @@
+# The sidebar and the landing page take their groups and order from here.
+# `title` is a page's short name in the sidebar and on the status page.
 format: jb-book
 root: index
 parts:
@@ -5,29 +7,45 @@ parts:
     chapters:
       - file: primer/first-week
       - file: chapters/primer
+        title: Primer
       - file: primer/symptoms
       - file: primer/glossary
-  - caption: Investigations
+  - caption: Batching and serving
     chapters:
       - file: chapters/mamba2-padding
+        title: Mamba-2 padding
       - file: chapters/packed-documents
-      - file: chapters/rope-bf16
-      - file: chapters/offset-overflow
+        title: Packed documents
       - file: chapters/cuda-graph-decode
-      - file: chapters/nvfp4-o-projection
-      - file: chapters/mamba2-8b-checkpoint
-      - file: chapters/eagle3-attention
-  - caption: Manual
+        title: CUDA-graph decoding
+  - caption: Models and releases
     chapters:
-      - file: manual/install
+      - file: chapters/rope-bf16
+        title: RoPE in bfloat16
+      - file: chapters/nvfp4-o-projection
+        title: NVFP4 projection
+      - file: chapters/mamba2-8b-checkpoint
+        title: Mamba-2 8B checkpoint
+  - caption: Kernels and compilers
+    chapters:
+      - file: chapters/offset-overflow
+        title: Offset overflow
+      - file: chapters/eagle3-attention
+        title: EAGLE-3 memory
+  - caption: Tools for your code
+    chapters:
       - file: manual/your-own-bug
+        title: Your own bug
       - file: manual/toolkit
       - file: manual/tolerances
       - file: manual/checkpoints
       - file: manual/megatron
+      - file: manual/api
+  - caption: Run and extend
+    chapters:
+      - file: manual/install
       - file: manual/commands
       - file: manual/claims
       - file: manual/authoring
       - file: manual/hosting
-      - file: manual/api
       - file: status

@@ -3,18 +3,19 @@
 import re
 import shutil
 from collections.abc import Iterable
-from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from helpers.errors import InputError
+from helpers.publish.contents import entries_of
 from helpers.publish.project import Project, copy_tree, read_notebook, write_notebook, write_whole
 
 TEMPLATE = Path(__file__).with_name("template.ipynb")
 LONGEST_NAME = 60
 PARTS = ("notebooks", "book", "_config.yml")
+NEW_GROUP = b"More cases"
+OPEN_GROUPS = (NEW_GROUP, b"Investigations")  # captions that suit a case on any subject
 
 
 def check_name(project: Project, name: str) -> None:
@@ -61,30 +62,46 @@ def own_copy(shipped: Project, folder: Path) -> Project:
 
 
 def with_cases(toc: Path, cases: Iterable[str]) -> bytes:
-    """The table of contents, with each case that it lacks added after its last chapter."""
-    data = toc.read_bytes()
+    """The table of contents, with each case that it lacks. The rest keeps its bytes."""
+    data, cases = toc.read_bytes(), list(cases)
     try:
-        listed = list(_entries(yaml.safe_load(data)))
+        listed = entries_of(data, cases)
+        if missing := [case for case in cases if case not in listed]:
+            data = _with_entries(data, missing)
+            listed = entries_of(data, cases)
     except yaml.YAMLError as error:
         raise InputError(f"{toc}: malformed YAML: {' '.join(str(error).split())}") from error
-    missing = [case for case in cases if not any(fnmatch(f"chapters/{case}", e) for e in listed)]
-    if not missing:
-        return data
-    lines = list(re.finditer(rb"(?m)^( *- +file: +)[\"']?chapters/[^\r\n]*(?=(\r\n)?)", data))
-    if not lines:
+    if missing := [case for case in cases if case not in listed]:
         raise InputError(f"{toc}: add `- file: chapters/{missing[0]}` where the chapter belongs")
-    last = lines[-1]
-    start = (last[2] or b"\n") + last[1]
-    added = b"".join(start + f"chapters/{case}".encode() for case in missing)
-    return data[: last.end()] + added + data[last.end() :]
+    return data
 
 
-def _entries(node: Any) -> Iterable[str]:
-    """Every file and glob that the contents name."""
-    if isinstance(node, dict):
-        yield from (
-            str(node[key]).removesuffix(".ipynb") for key in ("file", "glob") if key in node
-        )
-        node = list(node.values())
-    for child in node if isinstance(node, list) else ():
-        yield from _entries(child)
+def _with_entries(data: bytes, cases: list[str]) -> bytes:
+    """Add to the group that takes any case, which is made if need be, or else to the plain list."""
+    chapters = _items(data, rb"file: +[\"']?chapters/")
+    if not chapters:
+        return data
+    groups = [
+        (group, inside[-1])
+        for group in _items(data, rb"caption: +[\"']?(?P<caption>[\w ]*\w)?")
+        if (inside := [one for one in chapters if group.start() < one.start() < group.end()])
+    ]
+    open_ends = [last for group, last in groups if group["caption"] in OPEN_GROUPS]
+    if open_ends or not groups:
+        after, lines = (open_ends or chapters)[-1], []
+        dash = after["dash"]
+    else:
+        after = groups[-1][0]
+        margin = b" " * len(after["dash"])
+        lines = [after["dash"] + b"caption: " + NEW_GROUP, margin + b"chapters:"]
+        dash = margin + b"  - "
+    lines += [dash + f"file: chapters/{case}".encode() for case in cases]
+    newline = b"\r\n" if b"\r\n" in data else b"\n"
+    return data[: after.end()] + b"".join(newline + line for line in lines) + data[after.end() :]
+
+
+def _items(data: bytes, opening: bytes) -> list[re.Match[bytes]]:
+    """Each item of a YAML list that opens so, with the lines that are indented under it."""
+    first_line = rb"(?m)^(?P<dash>(?P<indent> *)- +)" + opening + rb"[^\r\n]*"
+    deeper_line = rb"(?:\r?\n *(?:#[^\r\n]*)?)*\r?\n(?P=indent) +[^\s#][^\r\n]*"
+    return list(re.finditer(first_line + rb"(?:" + deeper_line + rb")*", data))

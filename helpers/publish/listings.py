@@ -1,12 +1,10 @@
 """What the book's lists say of a chapter. All of it is read from the notebook's first cell."""
 
 import re
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from nbformat import NotebookNode
 
-MARKER = "<!-- cases -->"  # in the landing page, where the table goes
 PARTS = ("Symptom", "Cause", "Fix")
 
 
@@ -27,13 +25,3 @@ def summary_of(notebook: NotebookNode) -> Summary | None:
     if not title or not all(leads):
         return None
     return Summary(title[1].strip(), *(" ".join(lead[1].split()) for lead in leads if lead))
-
-
-def table_of(summaries: Mapping[str, Summary | None]) -> str:
-    """A Markdown table, with a row for each investigation. A link takes its page's title."""
-    lines = [f"| Case | {' | '.join(PARTS)} |", "|---|---|---|---|"]
-    for case, summary in summaries.items():
-        if summary:
-            leads = " | ".join(lead.replace("|", "\\|") for lead in summary[1:])
-            lines.append(f"| {{doc}}`chapters/{case}` | {leads} |")
-    return "\n".join(lines)

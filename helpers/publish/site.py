@@ -12,9 +12,9 @@ import yaml
 from helpers.errors import Failure, InputError
 from helpers.publish import destination, records, vendor
 from helpers.publish.authoring import with_cases
+from helpers.publish.contents import entries_of
 from helpers.publish.jupyter_kernel import importing
-from helpers.publish.listings import MARKER as TABLE
-from helpers.publish.listings import summary_of, table_of
+from helpers.publish.landing_page import add_cards
 from helpers.publish.pages import page
 from helpers.publish.presenting import presented
 from helpers.publish.project import Project, copy_tree, write_notebook
@@ -83,22 +83,22 @@ def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: P
     copy_tree(project.root / "book", stage, "recorded")
     contents = with_cases(project.root / "book" / "_toc.yml", project.cases())
     (stage / "_toc.yml").write_bytes(contents)
-    chapters = sorted(chapters, key=lambda one: contents.find(f"chapters/{one.case}".encode()))
+    entries = entries_of(contents, project.cases())
+    chapters = sorted(chapters, key=lambda one: list(entries).index(one.case))
     chosen = {one.case: _shown(project, one, want_fresh) for one in chapters}
     shown = presented(project, chosen)
-    summaries = {}
+    pages = {}
     for number, chapter in enumerate(chapters):
         case, source = chapter.case, project.notebook(chapter.case)
         from_record = chosen[case] is chapter.record
         warning = _warning(project, chapter, from_record)
-        joined = page(source, shown[case], chapter.fresh, warning)
-        write_notebook(joined, stage / "chapters" / f"{case}.ipynb")
+        pages[case] = page(source, shown[case], chapter.fresh, warning)
+        write_notebook(pages[case], stage / "chapters" / f"{case}.ipynb")
         write_notebook(source, stage / "downloads" / f"{case}.ipynb")
-        summaries[case] = summary_of(source)
         chapters[number] = chapter._replace(**{"record" if from_record else "fresh": shown[case]})  # type: ignore[arg-type]
-    (stage / "status.md").write_text(status_page(chapters), encoding="utf-8")
-    if (index := stage / "index.md").exists():
-        index.write_bytes(index.read_bytes().replace(TABLE.encode(), table_of(summaries).encode()))
+    titles = {case: entry.short_title for case, entry in entries.items()}
+    (stage / "status.md").write_text(status_page(chapters, shown, titles), encoding="utf-8")
+    add_cards(project, stage, entries, pages)
 
     config = yaml.safe_load((project.root / "_config.yml").read_bytes())
     config["sphinx"]["config"] |= vendor.settings(project.output / "vendor", stage / "assets")

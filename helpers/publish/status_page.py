@@ -1,11 +1,16 @@
-"""The page that sets each claim's fresh result beside its record."""
+"""The page of all claims: the totals, what missed or never ran, and then each chapter's."""
 
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from helpers.publish.pages import literal, provenance
 from helpers.publish.runs import Run
 from helpers.values import worded
+
+HELD, MISSED, NEVER_RAN = OUTCOMES = ("held", "missed", "never ran")
 
 
 class Chapter(NamedTuple):
@@ -17,40 +22,151 @@ class Chapter(NamedTuple):
     fresh: Run | None
 
 
-def status_page(chapters: Sequence[Chapter]) -> str:
-    lines = [
+class Row(NamedTuple):
+    """A claim in today's words, with its result in each run that made it."""
+
+    case: str
+    claim: Any
+    results: dict[str, Any]
+    on_the_page: bool
+
+    @property
+    def outcome(self) -> str:
+        """A miss in either run is a miss."""
+        statuses = {result["status"] for result in self.results.values()} - {"not run"}
+        return NEVER_RAN if not statuses else HELD if statuses == {"held"} else MISSED
+
+
+def status_page(
+    chapters: Sequence[Chapter],
+    shown: Mapping[str, Run] | None = None,
+    titles: Mapping[str, str] | None = None,
+) -> str:
+    """The page, as Markdown. `shown` has the run that each chapter's own page shows."""
+    rows = {one.case: _rows(one, (shown or {}).get(one.case)) for one in chapters}
+    names = {case: literal((titles or {}).get(case) or case) for case in rows}
+    every = [row for case in rows for row in rows[case]]
+    missed, never_ran = ([row for row in every if row.outcome == o] for o in (MISSED, NEVER_RAN))
+    blocks = [
         "# Status of every claim",
-        "",
-        "Each chapter's record stands beside a fresh run on the machine that built this site.",
-        "A CPU runs a smaller problem, so its values differ. The manual says",
-        "[what each status means](manual/claims.md).",
+        _totals(every),
+        "These count each chapter's record, and its fresh run on the machine that built this site "
+        "if there is one. The manual says [what each status means](manual/claims.md).",
+        _troubles(chapters),
+        "## Missed",
+        "In at least one run, the value did not meet the condition." if missed else "None.",
+        _table(missed, names),
+        "## Never ran",
+        "No run had what these need, so they are untested." if never_ran else "None.",
+        _table(never_ran, names),
+        "## By chapter",
+        "A CPU runs a smaller problem than a GPU, so its values differ.",
+        *(_fold(one, names[one.case], rows[one.case]) for one in chapters),
     ]
-    for case, record, trouble, fresh in chapters:
-        recorded = provenance(record) if record else "" if trouble else "there is none."
-        recorded += f" **It is {literal(trouble)}.**" if trouble else ""
-        lines += [
-            f"\n## {literal(case)}\n",
-            f"{{doc}}`chapters/{case}`\n",
-            f"- Record: {recorded}",
-            f"- Fresh run: {provenance(fresh) if fresh else 'none of the current code.'}\n",
-        ]
-        runs = {"Record": record, "Fresh run": fresh}
-        columns = {head: run.claims for head, run in runs.items() if run and run.claims}
-        if columns:
-            lines += [f"| Claim | {' | '.join(columns)} |", "|---" * (len(columns) + 1) + "|"]
-        worded_by = [*columns.values(), *list(columns.values())[:1]]  # the first has today's words
-        for id, claim in {id: c for claims in worded_by for id, c in claims.items()}.items():
-            results = " | ".join(_result(claims.get(id)) for claims in columns.values())
-            lines.append(f"| **{literal(id)}**<br>{literal(claim['sentence'])} | {results} |")
-    return "\n".join(lines) + "\n"
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _result(claim: Any) -> str:
-    if claim is None:
+def _rows(chapter: Chapter, shown: Run | None) -> list[Row]:
+    runs = {"Record": chapter.record, "Fresh run": chapter.fresh}
+    made = {head: run.claims for head, run in runs.items() if run}
+    shown = shown or chapter.record or chapter.fresh
+    on_the_page = shown.claims if shown else {}
+    others = {id: c for claims in made.values() for id, c in claims.items()}
+    rows = []
+    for id in on_the_page | others:
+        results = {head: claims[id] for head, claims in made.items() if id in claims}
+        ran = [result for result in results.values() if result["status"] != "not run"]
+        claim = on_the_page.get(id) or others[id]
+        if claim["status"] == "not run" and ran:
+            claim = claim | {"condition": ran[0]["condition"]}
+        rows.append(Row(chapter.case, claim, results, id in on_the_page))
+    return rows
+
+
+def _totals(rows: Sequence[Row]) -> str:
+    counts = Counter(row.outcome for row in rows)
+    tiles = [
+        ("by-chapter", "", len(rows), "claim" if len(rows) == 1 else "claims"),
+        ("by-chapter", HELD, counts[HELD], HELD),
+        ("missed", MISSED if counts[MISSED] else "", counts[MISSED], MISSED),
+        ("never-ran", "", counts[NEVER_RAN], NEVER_RAN),
+    ]
+    links = (f'<a class="{tone}" href="#{to}"><b>{n}</b> {what}</a>' for to, tone, n, what in tiles)
+    return f'<div class="totals">{" ".join(links)}</div>'
+
+
+def _troubles(chapters: Sequence[Chapter]) -> str:
+    count = sum(bool(chapter.trouble) for chapter in chapters)
+    if not count:
         return ""
-    if claim["status"] == "not run":
-        detail = f"needs {claim['needs']}"
-    else:
-        detail = f"{worded(claim['value'])} {claim['unit']}"
-    badge = f'<span class="status {literal(claim["status"].replace(" ", "-"))}">'
-    return f"{badge}{literal(claim['status'])}</span><br>{literal(detail)}"
+    return (
+        f":::{{warning}}\nThe record is not current for {count} of {len(chapters)} chapters, so a "
+        'new run may give other results. <a href="#by-chapter">Each says why.</a>\n:::'
+    )
+
+
+def _fold(chapter: Chapter, name: str, rows: Sequence[Row]) -> str:
+    """All of a chapter's claims, folded under its totals."""
+    case, record, trouble, fresh = chapter
+    counts = Counter(row.outcome for row in rows)
+    badges = [_badge(outcome, counts[outcome]) for outcome in OUTCOMES if counts[outcome]]
+    if trouble:
+        badges.append(f"<small>record {literal(trouble.split(':')[0])}</small>")
+    recorded = provenance(record) if record else "" if trouble else "there is none."
+    recorded += f" **It is {literal(trouble)}.**" if trouble else ""
+    blocks = [
+        f'<details class="chapter-claims" id="{literal(case)}">'
+        f"<summary><b>{name}</b> {' '.join(badges)}</summary>",
+        f"{{doc}}`chapters/{case}`",
+        f"- Record: {recorded}\n"
+        f"- Fresh run: {provenance(fresh) if fresh else 'none of the current code.'}",
+        _table(rows),
+        "</details>",
+    ]
+    return "\n\n".join(blocks)
+
+
+def _table(rows: Sequence[Row], names: Mapping[str, str] | None = None) -> str:
+    """With `names`, each row says which chapter it is from."""
+    if not rows:
+        return ""
+    heads = [head for head in ("Record", "Fresh run") if any(head in row.results for row in rows)]
+    lines = [f"| Claim | Expected | {' | '.join(heads)} |", "|---" * (len(heads) + 2) + "|"]
+    for row in rows:
+        id, page = row.claim["id"], f"chapters/{quote(row.case)}.html"
+        address = f"{page}#claim-{quote(id)}" if row.on_the_page else page
+        link = f'<a href="{literal(address)}">{literal(id)}</a>'
+        link += f" <small>in {names[row.case]}</small>" if names else ""
+        cells = [f"{link}<br>{literal(row.claim['sentence'])}", _expected(row.claim)]
+        cells += [_result(row.results.get(head), row.claim) for head in heads]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def _expected(claim: Any) -> str:
+    if claim["status"] == "not run" and re.search(r"\bnan\b", claim["condition"]):
+        return "a value that the run itself works out"
+    return literal(claim["condition"])
+
+
+def _result(result: Any, claim: Any) -> str:
+    if result is None:
+        return ""
+    if result["status"] == "not run":
+        return f"{_badge('not run')}<br>needs {literal(result['needs'])}"
+    notes = []
+    if result["condition"] != claim["condition"]:
+        notes.append(f"expected here: {result['condition']}")
+    if result["status"] != "held" and (on := result["depends_on"]):
+        notes.append("depends on the card" if on == "card" else f"depends on the version of {on}")
+    small = "".join(f"<br><small>{literal(note)}</small>" for note in notes)
+    return f"{_badge(result['status'])}<br>{literal(_measured(result))}{small}"
+
+
+def _measured(stored: Mapping[str, Any]) -> str:
+    return f"{worded(stored['value'])} {stored['unit']}"
+
+
+def _badge(status: str, count: int | None = None) -> str:
+    text = status if count is None else f"{count} {status}"
+    return f'<span class="status {literal(status.replace(" ", "-"))}">{literal(text)}</span>'

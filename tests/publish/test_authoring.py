@@ -5,6 +5,7 @@ import yaml
 
 from helpers.errors import InputError
 from helpers.publish.authoring import with_cases
+from helpers.publish.contents import entries_of
 
 TOC = "format: jb-book\nroot: index\nchapters:\n  - file: chapters/one  # first\n  - file: status\n"
 
@@ -16,6 +17,40 @@ def test_missing_cases_follow_the_last_chapter(tmp_path, encode):
     (toc := tmp_path / "_toc.yml").write_bytes(encode(TOC))
     added = "# first\n  - file: chapters/on\n  - file: chapters/two\n"
     assert with_cases(toc, ["on", "one", "two"]) == encode(TOC.replace("# first\n", added))
+
+
+GROUPED = """parts:
+  - caption: Kernels
+    chapters:
+      - file: chapters/one
+        title: One
+# a remark
+
+      - file: notes
+  - caption: Manual
+    chapters:
+      - file: status
+"""
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_new_cases_share_a_group_of_their_own(tmp_path, newline):
+    (toc := tmp_path / "_toc.yml").write_bytes(GROUPED.replace("\n", newline).encode())
+    for case in ("two", "three"):
+        toc.write_bytes(with_cases(toc, [case]))
+    first, added, last = yaml.safe_load(toc.read_bytes())["parts"]
+    assert [first, last] == yaml.safe_load(GROUPED)["parts"]
+    files = [{"file": "chapters/two"}, {"file": "chapters/three"}]
+    assert added == {"caption": "More cases", "chapters": files}
+
+
+def test_a_new_case_joins_the_investigations_of_older_contents(tmp_path):
+    (toc := tmp_path / "_toc.yml").write_text(GROUPED.replace("Kernels", "Investigations"))
+    entries = entries_of(with_cases(toc, ["two"]), ["two", "one"])
+    assert list(entries.values()) == [
+        ("chapters/one", "Investigations", "One"),
+        ("chapters/two", "Investigations", ""),
+    ]
 
 
 def test_contents_that_cannot_be_extended_are_an_error(tmp_path):

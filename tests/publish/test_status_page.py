@@ -1,0 +1,40 @@
+import html
+import re
+
+from nbformat.v4 import new_code_cell, new_notebook, new_output
+
+from helpers.publish.runs import Run
+from helpers.publish.status_page import Chapter, status_page
+
+CLAIM = dict(value=7, unit="ms", condition="at most 5", needs="a GPU", depends_on="card")
+
+
+def run(**statuses):
+    claims = [CLAIM | dict(id=id, sentence=f"Of {id}.", status=s) for id, s in statuses.items()]
+    outputs = [new_output("display_data", metadata={"casebook": {"claim": c}}) for c in claims]
+    facts = dict(environment={}, date="2026-01-01", seconds=1, parameters={})
+    return Run(new_notebook(cells=[new_code_cell(outputs=outputs)], metadata={"casebook": facts}))
+
+
+def sections(*arguments):
+    return html.unescape(status_page(*arguments)).split("\n## ")
+
+
+def test_misses_and_claims_that_never_ran_come_before_the_rest():
+    record = run(good="held", late="not run", slow="held", never="not run")
+    fresh = run(good="not run", late="held", slow="not reproduced", never="not run")
+    top, missed, never_ran, rest = sections([Chapter("one", record, None, fresh)])
+    assert re.findall(r"<b>(\d+)</b>", top) == ["4", "2", "1", "1"] and "warning" not in top
+    assert re.findall(r'href="(.*?)"', missed) == ["chapters/one.html#claim-slow"]
+    assert all(words in missed for words in ("at most 5", "7 ms", "depends on the card"))
+    assert re.findall("#claim-(\\w+)", never_ran) == ["never"] and "needs a GPU" in never_ran
+    assert re.findall("#claim-(\\w+)", rest) == ["good", "late", "slow", "never"]
+
+
+def test_only_a_claim_on_the_chapters_page_is_linked_to_its_card():
+    record, fresh = run(old="held"), run(new="held")
+    chapters = [Chapter("one", record, "stale: cell x has changed", fresh)]
+    top, missed, _, rest = sections(chapters, {"one": fresh}, {"one": "Short"})
+    assert "not current for 1 of 1" in top and "None." in missed
+    assert "Short" in rest and "cell x has changed" in rest
+    assert "#claim-new" in rest and "#claim-old" not in rest and "Of old." in rest
