@@ -15,3 +15,138 @@ window.addEventListener("DOMContentLoaded", () => {
   link.download = decodeURIComponent(link.href.split("/").pop());
   link.href = `data:application/x-ipynb+json;base64,${link.dataset.notebook}`;
 });
+
+// Fit tables and formulas to the page, and mark what must still scroll. casebook.css has the looks.
+window.addEventListener("DOMContentLoaded", () => {
+  const article = document.querySelector("article.bd-article");
+  if (!article) return;
+  const SHORT = 9; // characters: a stacked row puts four such cells side by side
+  const MEDIUM = 26; // and two of these
+  const SMALLEST_FORMULA = 0.55; // of its natural size; a longer one scrolls
+  const fittedTo = new WeakMap();
+
+  const tooWide = (table) =>
+    Math.max(table.offsetWidth, table.scrollWidth) > table.parentElement.clientWidth + 1;
+
+  // Prose in a column so narrow that it has a word or two to a line.
+  const squeezed = (table) =>
+    [...table.querySelectorAll("td")].some(
+      (cell) => cell.offsetWidth < 170 && cell.textContent.length > cell.offsetWidth / 2,
+    );
+
+  // Only a plain grid under one row of heads can be stacked. Two columns just wrap.
+  const stackable = (table) =>
+    table.tHead?.rows.length === 1 &&
+    table.tHead.rows[0].cells.length > 2 &&
+    [...table.querySelectorAll("td, th")].every((cell) => cell.colSpan === 1 && cell.rowSpan === 1);
+
+  // Each row becomes a card whose cells carry their columns' heads. The roles keep it a table
+  // for screen readers.
+  function stack(table) {
+    const heads = [...table.tHead.rows[0].cells].map((head) => head.textContent.trim());
+    const rows = [...table.tBodies].flatMap((body) => [...body.rows]);
+    const widths = heads.map((_, column) => {
+      const longest = Math.max(...rows.map((row) => row.cells[column]?.textContent.trim().length ?? 0));
+      return longest <= SHORT ? "short" : longest <= MEDIUM ? "medium" : "long";
+    });
+    for (const row of rows) {
+      row.setAttribute("role", "row");
+      for (const cell of row.cells) {
+        cell.setAttribute("role", cell.tagName === "TH" ? "rowheader" : "cell");
+        if (heads[cell.cellIndex]) cell.dataset.label = heads[cell.cellIndex];
+        cell.dataset.width = widths[cell.cellIndex] ?? "long";
+        cell.classList.toggle("blank", !cell.textContent.trim() && !cell.querySelector("img, svg"));
+      }
+    }
+    table.setAttribute("role", "table");
+    table.classList.replace("tight", "stacked");
+  }
+
+  // A long name, such as a kernel's, breaks after an underscore before it breaks within a word.
+  function allowBreaks(table) {
+    for (const parent of table.querySelectorAll("td, td *")) {
+      for (const node of [...parent.childNodes]) {
+        if (node.nodeType !== Node.TEXT_NODE || !/\w{24}/.test(node.data)) continue;
+        const parts = node.data.split(/(?<=_)/);
+        node.replaceWith(...parts.flatMap((part) => [part, document.createElement("wbr")]));
+      }
+    }
+  }
+
+  // Each step reads every table before it changes any, so the page is laid out only once a step.
+  function fitTables() {
+    const room = (table) => table.parentElement.clientWidth;
+    const unfit = (table) => tooWide(table) || squeezed(table);
+    const tables = [...article.querySelectorAll("table")].filter(
+      (table) => room(table) && room(table) !== fittedTo.get(table),
+    );
+    for (const table of tables) table.classList.remove("tight", "stacked");
+    const tight = tables.filter(unfit);
+    for (const table of tight) table.classList.add("tight");
+    tight.forEach(allowBreaks);
+    tight.filter(unfit).filter(stackable).forEach(stack);
+    for (const table of tables) fittedTo.set(table, room(table));
+    for (const table of tables.filter(tooWide)) table.parentElement.style.overflowX = "auto";
+  }
+
+  function limitShrinking() {
+    for (const formula of article.querySelectorAll("div.math mjx-container > svg[width$='ex']")) {
+      formula.style.minWidth = `${SMALLEST_FORMULA * parseFloat(formula.getAttribute("width"))}ex`;
+    }
+  }
+
+  function markScrollers() {
+    const scrolls = (box) =>
+      box.scrollWidth > box.clientWidth + 1 && /auto|scroll/.test(getComputedStyle(box).overflowX);
+    const boxes = [...article.querySelectorAll("div, pre, table, dt, section, details")];
+    const now = new Set(boxes.filter(scrolls));
+    for (const box of boxes) {
+      if (now.has(box) === box.classList.contains("scrolls")) continue;
+      if (box.classList.toggle("scrolls")) box.tabIndex = 0;
+      else box.removeAttribute("tabindex");
+    }
+  }
+
+  let waiting = false;
+  function fit() {
+    waiting = false;
+    fitTables();
+    limitShrinking();
+    markScrollers();
+  }
+  function fitSoon() {
+    if (!waiting) requestAnimationFrame(fit);
+    waiting = true;
+  }
+
+  fit();
+  new ResizeObserver(fitSoon).observe(article);
+  new MutationObserver(fitSoon).observe(article, { childList: true, subtree: true }); // maths, widgets
+  article.addEventListener("toggle", fitSoon, true);
+  article.addEventListener(
+    "scroll",
+    ({ target: box }) =>
+      box.classList.toggle("at-end", box.scrollLeft + box.clientWidth >= box.scrollWidth - 1),
+    true,
+  );
+});
+
+// A link to something folded away unfolds it.
+function unfold(hash) {
+  const target = hash && document.getElementById(new URLSearchParams(`id=${hash.slice(1)}`).get("id"));
+  let fold = target && target.closest("details:not([open])");
+  if (!fold) return;
+  for (; fold; fold = fold.closest("details:not([open])")) fold.open = true;
+  target.scrollIntoView();
+}
+window.addEventListener("DOMContentLoaded", () => unfold(location.hash));
+window.addEventListener("hashchange", () => unfold(location.hash));
+
+// Following a link closes the drawer that it is in. One to the present address fires no
+// hashchange, so it unfolds its target here.
+document.addEventListener("click", (event) => {
+  const link = event.target.closest?.("a[href]");
+  if (!link) return;
+  link.closest("dialog[id$='sidebar-modal']")?.close();
+  if (link.href === location.href) unfold(location.hash);
+});

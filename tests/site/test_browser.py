@@ -3,7 +3,8 @@
 import io
 import re
 import shutil
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
@@ -13,9 +14,11 @@ import nbformat
 import numpy as np
 import pytest
 from PIL import Image
+from playwright.sync_api import TimeoutError as BrowserTimeout
 from playwright.sync_api import expect, sync_playwright
 
 from helpers import shrink
+from helpers.publish.listings import summary_of
 from helpers.publish.project import Project
 
 pytestmark = pytest.mark.site
@@ -41,7 +44,19 @@ BLOCKS = """blocks => blocks.map(pre => {
     const tall = range.getBoundingClientRect().height / line;
     return [pre.textContent, Math.round(tall), pre.scrollWidth - pre.clientWidth];
 })"""
-PHONE = {"width": 375, "height": 740}
+# Whatever hides part of its contents. Only code and formulas may, with a cue and a tab stop.
+CUT_OFF = """() => [...document.querySelectorAll("article *")].filter(box => {
+    if (!(box instanceof HTMLElement) || box.clientWidth <= 1) return false;
+    if (box.scrollWidth <= box.clientWidth + 1) return false;
+    if (getComputedStyle(box).overflowX === "visible") return false;
+    const mayScroll = box.closest(".math, .highlight")
+        && !box.closest(".highlight-text, .stream, .text_plain, .traceback");
+    const cue = getComputedStyle(box, "::after").content.includes("scroll");
+    return !(mayScroll && cue && box.getAttribute("tabindex") === "0");
+}).map(box => `${box.tagName}: ${box.textContent.trim().slice(0, 60)}`)"""
+SAMPLE = ["index.html", "status.html", "manual/api.html", "chapters/primer.html"]
+PHONE, DESKTOP = {"width": 375, "height": 740}, {"width": 1280, "height": 800}
+from_a_file = pytest.mark.parametrize("base", ["file"], indirect=True)
 expect.set_options(timeout=30_000)  # a pass takes no longer, and a slow machine is no failure
 
 
@@ -85,9 +100,11 @@ def visit(browser, base):
 
     def visit(name, color_scheme="light"):
         page.emulate_media(color_scheme=color_scheme)
-        # On a busy machine the network falls idle before the deferred scripts have run.
         page.goto(base + name, wait_until="load")
-        page.wait_for_load_state("networkidle")
+        # Formulas and widgets are drawn after that, by scripts.
+        expect(page.locator("article .math:not(:has(svg))")).to_have_count(0)
+        views = page.locator("article script[type*='widget-view']").count()
+        expect(page.locator("article .widget-subarea:has(.jupyter-widgets)")).to_have_count(views)
         return page
 
     yield visit
@@ -95,19 +112,68 @@ def visit(browser, base):
     assert not problems
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_a_page_fits_a_phone_and_is_whole(visit, base, name):
-    page = visit(name)
-    expect(page.locator("article .math:not(:has(svg))")).to_have_count(0)
+@pytest.mark.parametrize(
+    ("base", "name"),
+    [*(("file", name) for name in PAGES), *(("sub-path", name) for name in SAMPLE)],
+    indirect=["base"],
+)
+def test_a_page_is_whole_on_a_phone_in_the_dark_and_on_a_desktop(visit, base, name):
+    """One visit serves every check, since loading a chapter takes longer than any of them."""
+    page = visit(name, color_scheme="dark")
     assert page.locator("mjx-merror, [data-mjx-error]").count() == 0
-    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
     assert page.locator("article img:not([alt]), article img[alt='']").count() == 0
-    for link in set(page.eval_on_selector_all("a[href]", "links => links.map(a => a.href)")):
-        if link.startswith(base):
-            target = urlsplit(link.removeprefix(base))
-            assert (SITE / unquote(target.path)).is_file(), link
-            if target.fragment:
-                assert f'id="{unquote(target.fragment)}"' in (SITE / target.path).read_text(), link
+    check_links(page, base)
+    if name in CHAPTERS:
+        check_only_experiments_are_unfolded(page)
+        check_outputs_are_legible_in_the_dark(page)
+    page.evaluate(UNFOLD)
+    check_nothing_is_cut_off(page)
+    page.set_viewport_size(DESKTOP)
+    check_nothing_is_cut_off(page)
+    if name in CHAPTERS:
+        check_no_code_wraps(page)
+
+
+def check_links(page, base):
+    links = set(page.eval_on_selector_all("a[href]", "links => links.map(a => a.href)"))
+    targets = [urlsplit(link.removeprefix(base)) for link in links if link.startswith(base)]
+    assert [to.path for to in targets if not (SITE / unquote(to.path)).is_file()] == []
+    anchors = [(unquote(to.path), unquote(to.fragment)) for to in targets if to.fragment]
+    assert [(name, id) for name, id in anchors if id not in ids_in(name)] == []
+
+
+@cache
+def ids_in(name):
+    return set(re.findall(r'\bid="([^"]*)"', (SITE / name).read_text()))
+
+
+def check_nothing_is_cut_off(page):
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    with suppress(BrowserTimeout):  # the assertion says what is cut off
+        page.wait_for_function(f"({CUT_OFF})().length === 0", timeout=5000)
+    assert page.evaluate(CUT_OFF) == []
+    assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
+
+
+def check_only_experiments_are_unfolded(page):
+    assert page.locator(".tag_present .cell_input").count() > 5
+    assert page.locator(".tag_present .cell_input:visible, .side-path .cell:visible").count() == 0
+    assert page.locator(".side-path :is(h2, h3)").count() == 0
+
+
+def check_no_code_wraps(page):
+    for text, lines, scroll in page.eval_on_selector_all(".cell_input pre, .casebook pre", BLOCKS):
+        assert lines <= len(text.splitlines()), text
+        assert scroll == 0 or max(map(len, text.splitlines())) > 100, text  # a library's own line
+
+
+def check_outputs_are_legible_in_the_dark(page):
+    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+    for kind in (".casebook-card", ".casebook table", ".casebook img", ".widget-label"):
+        for element in page.locator(f"article {kind}:visible").all()[:2]:
+            assert contrast(element.screenshot()) >= 4.5, kind
+    for image in page.locator("article .casebook img:visible").all():
+        assert image.bounding_box()["width"] >= 0.75 * PHONE["width"]
 
 
 @pytest.mark.parametrize("name", CHAPTERS)
@@ -127,24 +193,50 @@ def test_each_slider_changes_its_figure_without_a_kernel(visit, name):
         expect(image).to_be_visible()
 
 
-@pytest.mark.parametrize("base", ["file"], indirect=True)
-@pytest.mark.parametrize("name", CHAPTERS)
-def test_on_a_desktop_no_code_wraps_and_only_experiments_are_unfolded(visit, name):
-    page = visit(name)
-    page.set_viewport_size({"width": 1280, "height": 800})
-    assert page.locator(".tag_present .cell_input").count() > 5
-    assert page.locator(".tag_present .cell_input:visible, .side-path .cell:visible").count() == 0
-    assert page.locator(".side-path :is(h2, h3)").count() == 0
-    page.evaluate(UNFOLD)
-    for text, lines, scroll in page.eval_on_selector_all(".cell_input pre, .casebook pre", BLOCKS):
-        assert lines <= len(text.splitlines()), text
-        assert scroll == 0 or max(map(len, text.splitlines())) > 100, text  # a library's own line
-
-
-def test_the_phone_menu_opens(visit):
-    page = visit("index.html")
+@from_a_file
+def test_a_phones_drawers_open_and_close_when_a_link_is_followed(visit):
+    page = visit("manual/commands.html")
+    page.locator("button.secondary-toggle:visible").click()
+    page.locator("dialog[open]").get_by_role("link", name="doctor").click()
+    expect(page.locator("dialog[open]")).to_have_count(0)
+    expect(page.locator("#doctor h2")).to_be_in_viewport()
     page.locator("button.primary-toggle:visible").click()
-    expect(page.locator(".bd-sidebar-primary a", has_text="Glossary")).to_be_in_viewport()
+    expect(page.locator("dialog[open] a", has_text="Glossary")).to_be_in_viewport()
+    page.locator("dialog[open] a.current").click()  # this page's own link, which loads nothing
+    expect(page.locator("dialog[open]")).to_have_count(0)
+
+
+@from_a_file
+def test_a_wide_table_stacks_under_its_heads_and_an_irregular_one_scrolls(visit):
+    page = visit("primer/glossary.html")
+    heads = "".join(f"<th>head_{n}</th>" for n in range(9))
+    cells = "<td>1.25e-07</td>" * 8
+    page.locator("article h1").evaluate(
+        "(title, html) => title.insertAdjacentHTML('afterend', html)",
+        f"<div id=plain><table><thead><tr>{heads}<tbody><tr>{cells}<td>last</table></div>"
+        f"<div id=spans><table><tr><th colspan=8>all<tr>{cells * 2}</table></div>",
+    )
+    last = page.locator("#plain").get_by_role("cell", name="last")
+    expect(last).to_be_in_viewport(ratio=1)
+    assert last.evaluate("cell => getComputedStyle(cell, '::before').content") == '"head_8"'
+    box = page.locator("#spans")
+    assert "scroll" in box.evaluate("box => getComputedStyle(box, '::after').content")
+    expect(box).to_have_attribute("tabindex", "0")
+    box.press("ArrowRight")
+    expect(box).not_to_have_js_property("scrollLeft", 0)
+    page.set_viewport_size(DESKTOP)
+    expect(last).to_have_css("display", "table-cell")
+
+
+@from_a_file
+def test_the_status_page_leads_with_totals_and_a_link_unfolds_its_target(visit):
+    page = visit("status.html")
+    expect(page.locator(".totals")).to_be_in_viewport(ratio=1)
+    expect(page.locator("#primer table")).to_be_hidden()
+    expect(visit("status.html#primer").locator("#primer table")).to_be_visible()
+    page.reload()
+    expect(page.locator("#primer summary")).to_be_in_viewport()
+    expect(page.locator("#primer table")).to_be_visible()
 
 
 @pytest.mark.parametrize(("message", "chapter"), MESSAGES, ids=lambda text: text[:20])
@@ -167,17 +259,6 @@ def test_a_chapters_notebook_downloads_and_its_solutions_unfold(visit, name):
     expect(solution.locator(".casebook-card")).to_contain_text("The solution passes")
 
 
-@pytest.mark.parametrize("name", CHAPTERS)
-def test_outputs_are_legible_in_dark_mode(visit, name):
-    page = visit(name, color_scheme="dark")
-    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
-    for kind in (".casebook-card", ".casebook table", ".casebook img", ".widget-label"):
-        for element in page.locator(f"article {kind}:visible").all()[:2]:
-            assert contrast(element.screenshot()) >= 4.5, kind
-    for image in page.locator("article .casebook img:visible").all():
-        assert image.bounding_box()["width"] >= 0.75 * PHONE["width"]
-
-
 def contrast(png):
     """The accessibility guidelines' ratio, of the commonest shade to the one furthest from it."""
     rgb = np.asarray(Image.open(io.BytesIO(png)).convert("RGB"))[2:-2, 6:-2] / 255
@@ -186,12 +267,21 @@ def contrast(png):
     return max(ground / shades.min(), shades.max() / ground)
 
 
-def test_the_landing_pages_cases_fit_one_screen(visit):
-    page = visit("index.html")
-    page.set_viewport_size({"width": 1366, "height": 768})
-    expect(page.locator(".cases tbody tr").nth(7)).to_be_in_viewport(ratio=1)
+def test_the_landing_page_opens_with_the_routes_and_has_a_card_for_each_case(visit):
+    page, project = visit("index.html"), Project(ROOT, ROOT)
+    routes, cards = page.locator(".routes li"), page.locator(".case-card")
+    expect(routes.nth(2)).to_be_in_viewport(ratio=1)
+    page.set_viewport_size(DESKTOP)
+    expect(cards.nth(2)).to_be_in_viewport(ratio=1)
+    expect(cards).to_have_count(sum(bool(summary_of(project.notebook(c))) for c in project.cases()))
+    for image in cards.locator("img").all():
+        image.scroll_into_view_if_needed()
+        expect(image).not_to_have_js_property("naturalWidth", 0)
+    cards.first.click()  # anywhere on it
+    expect(page).to_have_url(re.compile("/chapters/"))
 
 
+@from_a_file
 def test_the_reference_shows_docstrings(visit):
     expect(visit("manual/api.html").locator("article")).to_contain_text(
         shrink.__doc__.split("\n")[0][:30]
