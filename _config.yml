@@ -16,6 +16,7 @@ sphinx:
   extra_extensions: [sphinx.ext.autodoc, sphinx.ext.napoleon]
   local_extensions:
     casebook_pages: extensions
+    casebook_search: extensions
   config:
     html_static_path: [assets]
     html_css_files: [casebook.css, learning.css]
@@ -25,6 +26,7 @@ sphinx:
       navbar_persistent: []  # with the default, the phone menu's button does nothing
       use_fullscreen_button: false
       show_toc_level: 1
+      search_bar_text: A symptom, or an error message
     autodoc_default_options: {undoc-members: true}
     autodoc_inherit_docstrings: false
     autodoc_member_order: bysource

@@ -1,0 +1,154 @@
+// Ranks the book's pages for a query, and picks each one's best section and passage.
+function searchEngine({ pages, vocabulary }) {
+  const { stem, words, pairs, terms, phrase } = SearchTerms;
+  const FIELDS = { title: 1, symptoms: 1, opening: 1, headings: 0.5, text: 2, code: 0.4 };
+  const WEIGHT = { pair: 0.6, same: 0.8, looser: 0.4, mended: 0.8, frame: 0.15 };
+  const BM25 = { k: 2, b: 0.4, d: 0.1 };
+  const LISTS = /^(index|status|manual\/api|primer\/(symptoms|glossary|first-week))$/;
+  const WEAKEST = 0.15; // of the best page's score
+  const MOST_WORDS = 400;
+
+  const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+  const best = (items, score) =>
+    items.map((item) => [score(item), item]).reduce((a, b) => (b[0] > a[0] ? b : a), [0, items[0]])[1];
+
+  // A page that lists or names everything gives way to the page that explains it.
+  const standing = ({ name }) => (name.startsWith("chapters/") ? 1 : LISTS.test(name) ? 0.6 : 0.8);
+
+  const documents = pages.map(({ symptoms, sections }, id) => ({
+    id,
+    title: sections[0].heading,
+    symptoms: symptoms.join("\n"),
+    opening: sections[0].passages.join("\n"),
+    headings: sections.slice(1).map((one) => one.heading).join("\n"),
+    text: [...symptoms, ...sections.flatMap((one) => [one.heading, ...one.passages, one.unquoted])].join("\n"),
+    code: sections.map((one) => one.code).join("\n"),
+  }));
+  const meanings = vocabulary.map((line) => line.map((side) => side.map(phrase)));
+  const library = window.MiniSearch ? withMiniSearch() : byCounting();
+
+  // `find` scores the pages that have a term. `mend` gives the words that a stray one may be.
+  function withMiniSearch() {
+    const index = new MiniSearch({ fields: Object.keys(FIELDS), tokenize: terms });
+    index.addAll(documents);
+    const exactly = { boost: FIELDS, bm25: BM25, tokenize: (term) => [term] };
+    let spellings;
+    return {
+      find: (term) => index.search(term, exactly),
+      mend(word) {
+        if (!spellings) {
+          const text = [...vocabulary.flat(2), ...documents.map((one) => one.text)].join(" ");
+          spellings = new MiniSearch({ fields: ["id"] });
+          spellings.addAll([...new Set(words(text))].map((id) => ({ id })));
+        }
+        const swaps = [...word.slice(1)].map((c, n) => word.slice(0, n) + c + word[n] + word.slice(n + 2));
+        const swapped = swaps.filter((one) => spellings.has(one));
+        const fuzzy = word.length > 7 ? 2 : word.length > 4 ? 1 : false;
+        const near = spellings.search(word, { fuzzy, prefix: true }).map(({ id }) => id);
+        return [...swapped, ...near.filter((one) => one[0] === word[0])].slice(0, 3);
+      },
+    };
+  }
+
+  // For a site that was built without npm.
+  function byCounting() {
+    const fields = documents.map((one) => Object.keys(FIELDS).map((name) => [FIELDS[name], terms(one[name])]));
+    const share = (count) => count / (count + BM25.k);
+    return {
+      find: (term) =>
+        fields
+          .map((page) => sum(page.map(([boost, all]) => boost * share(all.filter((t) => t === term).length))))
+          .map((score, id) => ({ id, score }))
+          .filter(({ score }) => score)
+          .map(({ id, score }, _, hits) => ({ id, score: score * Math.log(1 + pages.length / hits.length) })),
+      mend: () => [],
+    };
+  }
+
+  // In a traceback the last error says most, and the frames above it little.
+  function partsOf(query) {
+    const error = [...query.matchAll(/[\w.]*[a-z](Error|Exception)(?=:|\s*$)/g)].pop();
+    if (!error || !/Traceback|File "|, line \d/.test(query)) return [[query, 1]];
+    const frames = query.slice(0, error.index).replace(/Traceback \(.*?\)|File |line \d+/g, " ");
+    const last = frames.trimEnd().slice(-120);
+    const silent = query.slice(error.index).trim() === error[0]; // a bare `assert`
+    return [[query.slice(error.index), 1], [last, silent ? 1 : WEIGHT.frame], [frames, WEIGHT.frame]];
+  }
+
+  // An idea is one thing that the reader asked for, with each way that a page might say it.
+  function ideasIn(query) {
+    const ideas = new Map();
+    for (const [text, weight] of partsOf(query)) {
+      const single = words(text).slice(-MOST_WORDS);
+      const present = new Set([...single, ...pairs(single)].map(stem));
+      const add = (word, share, mend) => {
+        const term = stem(word);
+        if (ideas.has(term)) return;
+        const ways = waysToSay(term, present);
+        if (mend && ways.length === 1 && !library.find(term).length) {
+          for (const other of library.mend(word).map(stem)) {
+            ways.push(...scaled(waysToSay(other, new Set([other])), WEIGHT.mended));
+          }
+        }
+        ideas.set(term, scaled(ways, weight * share));
+      };
+      for (const word of single) add(word, 1, weight === 1 && /^[a-z]{3,30}$/.test(word));
+      for (const pair of pairs(single)) add(pair, WEIGHT.pair, false);
+    }
+    return [...ideas.values()];
+  }
+
+  function scaled(ways, factor) {
+    return ways.map(({ needs, weight }) => ({ needs, weight: weight * factor }));
+  }
+
+  function waysToSay(term, present) {
+    const asked = (needs) => needs[0] === term && needs.every((one) => present.has(one));
+    const ways = [{ needs: [term], weight: 1 }];
+    for (const [same, looser] of meanings.filter(([same]) => same.some(asked))) {
+      ways.push(...same.map((needs) => ({ needs, weight: WEIGHT.same })));
+      ways.push(...looser.map((needs) => ({ needs, weight: WEIGHT.looser })));
+    }
+    return ways.filter(({ needs }) => needs.length);
+  }
+
+  // An idea's score on each page: that of the best way in which the page says it.
+  function scoresOf(ways) {
+    const each = ways.map(({ needs, weight }) => {
+      const found = needs.map((term) => new Map(library.find(term).map(({ id, score }) => [id, score])));
+      return pages.map((_, id) => weight * Math.min(...found.map((scores) => scores.get(id) ?? 0)));
+    });
+    return pages.map((_, id) => Math.max(...each.map((scores) => scores[id])));
+  }
+
+  // The section that says most of what was asked, and its passage that does.
+  function placeIn({ sections, symptoms }, ideas, worth) {
+    const says = (text) => {
+      const has = new Set(terms(text));
+      const said = ({ needs, weight }) => (needs.every((term) => has.has(term)) ? weight : 0);
+      return sum(ideas.map((ways, n) => worth[n] && worth[n] * Math.max(...ways.map(said))));
+    };
+    const section = best(sections, (one) => {
+      const unseen = one === sections[0] ? symptoms : [];
+      const passage = Math.max(0, ...[...one.passages, ...unseen].map(says));
+      return says(one.heading) + passage + says([...one.passages, one.unquoted, one.code].join("\n")) / 2;
+    });
+    return { section, passage: best(section.passages, says) ?? "" };
+  }
+
+  return function search(query) {
+    const ideas = ideasIn(query);
+    const scores = ideas.map(scoresOf);
+    const totals = pages.map((page, id) => standing(page) * sum(scores.map((one) => one[id])));
+    const matched = new Set(ideas.flat().flatMap(({ needs }) => needs));
+    return pages
+      .map((page, id) => ({ page, id }))
+      .filter(({ id }) => totals[id] > WEAKEST * Math.max(...totals))
+      .sort((a, b) => totals[b.id] - totals[a.id])
+      .map(({ page, id }) => ({
+        page,
+        matched,
+        place: () => placeIn(page, ideas, scores.map((one) => one[id])),
+      }));
+  };
+}

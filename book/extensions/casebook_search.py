@@ -1,0 +1,151 @@
+"""A Sphinx extension that gives the search page the text of every other page."""
+
+import json
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from bs4 import BeautifulSoup, Tag
+
+SYMPTOMS = "primer/symptoms"
+# Neither found nor quoted: what gives an answer away, and what every chapter repeats.
+IGNORED = """
+    script, style, svg, button, .headerlink, .math, .toctree-wrapper, .admonition-title,
+    h1 ~ .warning, .provenance, #environment .cell, .quiz, .tag_exercise, .tag_solution,
+    details:not(.side-path, .hide), .tag_hide-input .cell_input
+"""
+CODE = ".cell_input, dt.sig"
+UNQUOTED = "details, .cell_output, pre"
+BLOCKS = ["p", "li", "tr", "dt", "dd", "pre", "div", "summary", "figcaption", "br"]
+BREAK = "\0"
+
+
+def text_of(*elements: Tag) -> str:
+    return " ".join(" ".join(one.get_text() for one in elements).replace(BREAK, " ").split())
+
+
+def take(root: Tag, selector: str) -> str:
+    """Remove the elements that match, and give their text."""
+    return text_of(*[one.extract() for one in root.select(selector)])
+
+
+def parse(html: str) -> BeautifulSoup:
+    """A page's body, less what search ignores, with a mark between its blocks of text."""
+    html = re.sub(r'<span class="\w{1,3}">([^<]*)</span>', r"\1", html)  # parses 3 times as fast
+    body = BeautifulSoup(html, "html.parser")
+    take(body, IGNORED)
+    for cell in body.find_all(["td", "th"]):
+        cell.append(" · " if cell.find_next_sibling() else "")
+    for image in body.find_all("img", alt=True):
+        image.replace_with(f" {image['alt']} ")
+    for block in body.find_all(BLOCKS):
+        if not block.find_parent("tr"):
+            block.insert_after(BREAK)
+    return body
+
+
+def sections_of(body: BeautifulSoup) -> list[dict[str, Any]]:
+    """Each section without its subsections. Only its `passages` may be quoted."""
+    sections = []
+    for section in reversed(body.select("section, dl.py:not(dl.py *), .glossary > dt")):
+        section = _entry(body, section) if section.name == "dt" else section.extract()
+        title = section.find(re.compile(r"^(h\d|dt)$"))
+        if title is None:
+            continue
+        anchor = section.get("id") or title.get("id", "")
+        heading = text_of(title.select_one(".sig-name") or title)
+        code = take(section, CODE)
+        title.extract()
+        unquoted = take(section, UNQUOTED)
+        passages = (" ".join(block.split()) for block in section.get_text().split(BREAK))
+        sections.append(
+            {
+                "anchor": anchor,
+                "heading": heading,
+                "passages": [passage for passage in passages if passage],
+                "unquoted": unquoted,
+                "code": code,
+            }
+        )
+    return sections[::-1]
+
+
+def _entry(body: BeautifulSoup, term: Tag) -> Tag:
+    """A glossary's term and its definition, as a section."""
+    entry, definition = body.new_tag("section"), term.find_next_sibling()
+    entry.append(term)
+    if definition and definition.name == "dd":
+        entry.append(definition)
+    return entry
+
+
+def symptoms_in(body: BeautifulSoup) -> Iterator[tuple[str, str]]:
+    """(page, symptom) for each link in a row of the index, or in the words under a message."""
+    for link in body.select("a.internal"):
+        if row := link.find_parent("tr"):
+            symptom = text_of(row.td)
+        elif (words := link.find_parent("p")) and (above := words.find_previous_sibling()):
+            symptom = text_of(above) if above.find("pre") else ""
+        else:
+            continue
+        path = posixpath.join(posixpath.dirname(SYMPTOMS), str(link["href"]).partition("#")[0])
+        yield posixpath.normpath(path).removesuffix(".html"), symptom
+
+
+def vocabulary_in(text: str) -> list[list[list[str]]]:
+    """[words that mean the same, looser words] for each line of search-words.txt."""
+    lines = filter(None, (line.partition("#")[0].strip() for line in text.splitlines()))
+    return [
+        [[word.strip() for word in side.split(",") if word.strip()] for side in (same, looser)]
+        for same, _, looser in (line.partition("->") for line in lines)
+    ]
+
+
+class Index:
+    """Gathers the pages as Sphinx writes them."""
+
+    def __init__(self) -> None:
+        self.sections: dict[str, list[dict[str, Any]]] = {}
+        self.symptoms: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, app: Any, page: str, template: str, context: dict[str, Any], tree: Any) -> None:
+        if page == "search":
+            context["search_library"] = app.config.search_library
+        if tree is None:
+            return
+        body = parse(context["body"])
+        if page == SYMPTOMS:
+            for target, symptom in symptoms_in(body):
+                self.symptoms[target].append(symptom)
+            for message in body.find_all("pre"):  # here they are the text, and may be quoted
+                message.name = "p"
+        self.sections[page] = sections_of(body)
+
+    def write(self, app: Any, error: Exception | None) -> None:
+        """As a script, since a browser will not fetch data under file://."""
+        if error:
+            return
+        pages = [
+            {"name": page, "symptoms": self.symptoms[page], "sections": sections}
+            for page, sections in sorted(self.sections.items())
+            if sections
+        ]
+        words = Path(app.srcdir, "assets", "search-words.txt").read_text(encoding="utf-8")
+        data = json.dumps({"pages": pages, "vocabulary": vocabulary_in(words)})
+        Path(app.outdir, "_static", "search-data.js").write_text(f"const SEARCH_DATA = {data};\n")
+
+
+def setup(app: Any) -> dict[str, bool]:
+    def add_templates(app: Any, config: Any) -> None:
+        config.templates_path = [*config.templates_path, str(Path(__file__).parent / "templates")]
+
+    index = Index()
+    app.add_config_value("search_library", "", "html")
+    app.add_js_file("search-box.js")
+    app.connect("config-inited", add_templates)
+    app.connect("html-page-context", index.add, priority=900)
+    app.connect("build-finished", index.write)
+    return {"parallel_read_safe": True, "parallel_write_safe": False}
