@@ -1,10 +1,10 @@
 // Ranks the book's pages for a query, and picks each one's best section and passage.
 function searchEngine({ pages, vocabulary }) {
   const { stem, words, pairs, terms, phrase } = SearchTerms;
-  const FIELDS = { title: 1, symptoms: 1, opening: 1, headings: 0.5, text: 2, code: 0.4 };
-  const WEIGHT = { pair: 0.6, same: 0.8, looser: 0.4, mended: 0.8, frame: 0.15 };
-  const BM25 = { k: 2, b: 0.4, d: 0.1 };
-  const LISTS = /^(index|status|manual\/api|primer\/(symptoms|glossary|first-week))$/;
+  const FIELDS = { title: 2, symptoms: 1, opening: 2, headings: 0.5, text: 2.5, code: 0.2 };
+  const WEIGHT = { pair: 0.6, name: 1.5, letter: 0.3, same: 0.9, looser: 0.4, mended: 0.8, frame: 0.15 };
+  const BM25 = { k: 4, b: 0.75, d: 0.1 };
+  const LISTS = /^(index|manual\/api|primer\/(symptoms|first-week))$/;
   const WEAKEST = 0.15; // of the best page's score
   const MOST_WORDS = 400;
 
@@ -15,9 +15,9 @@ function searchEngine({ pages, vocabulary }) {
   // A page that lists or names everything gives way to the page that explains it.
   const standing = ({ name }) => (name.startsWith("chapters/") ? 1 : LISTS.test(name) ? 0.6 : 0.8);
 
-  const documents = pages.map(({ symptoms, sections }, id) => ({
+  const documents = pages.map(({ name, symptoms, sections }, id) => ({
     id,
-    title: sections[0].heading,
+    title: `${sections[0].heading} ${name.split("/").pop()}`,
     symptoms: symptoms.join("\n"),
     opening: sections[0].passages.join("\n"),
     headings: sections.slice(1).map((one) => one.heading).join("\n"),
@@ -25,6 +25,7 @@ function searchEngine({ pages, vocabulary }) {
     code: sections.map((one) => one.code).join("\n"),
   }));
   const meanings = vocabulary.map((line) => line.map((side) => side.map(phrase)));
+  const counted = new Map();
   const library = window.MiniSearch ? withMiniSearch() : byCounting();
 
   // `find` scores the pages that have a term. `mend` gives the words that a stray one may be.
@@ -52,17 +53,26 @@ function searchEngine({ pages, vocabulary }) {
 
   // For a site that was built without npm.
   function byCounting() {
-    const fields = documents.map((one) => Object.keys(FIELDS).map((name) => [FIELDS[name], terms(one[name])]));
-    const share = (count) => count / (count + BM25.k);
+    const share = (count = 0) => count / (count + BM25.k);
+    const score = (page, term) =>
+      sum(Object.entries(FIELDS).map(([field, boost]) => boost * share(countsIn(page[field]).get(term))));
     return {
-      find: (term) =>
-        fields
-          .map((page) => sum(page.map(([boost, all]) => boost * share(all.filter((t) => t === term).length))))
-          .map((score, id) => ({ id, score }))
-          .filter(({ score }) => score)
-          .map(({ id, score }, _, hits) => ({ id, score: score * Math.log(1 + pages.length / hits.length) })),
+      find(term) {
+        const hits = documents.filter((page) => score(page, term));
+        const rarity = Math.log(1 + pages.length / hits.length);
+        return hits.map((page) => ({ id: page.id, score: rarity * score(page, term) }));
+      },
       mend: () => [],
     };
+  }
+
+  function countsIn(text) {
+    if (!counted.has(text)) {
+      const counts = new Map();
+      for (const term of terms(text)) counts.set(term, (counts.get(term) ?? 0) + 1);
+      counted.set(text, counts);
+    }
+    return counted.get(text);
   }
 
   // In a traceback the last error says most, and the frames above it little.
@@ -92,8 +102,11 @@ function searchEngine({ pages, vocabulary }) {
         }
         ideas.set(term, scaled(ways, weight * share));
       };
-      for (const word of single) add(word, 1, weight === 1 && /^[a-z]{3,30}$/.test(word));
-      for (const pair of pairs(single)) add(pair, WEIGHT.pair, false);
+      const names = new Set((text.match(/\w*_\w*/g) ?? []).flatMap((name) => pairs(words(name))));
+      for (const word of single) {
+        add(word, word.length > 1 ? 1 : WEIGHT.letter, weight === 1 && /^[a-z]{3,30}$/.test(word));
+      }
+      for (const pair of pairs(single)) add(pair, names.has(pair) ? WEIGHT.name : WEIGHT.pair, false);
     }
     return [...ideas.values()];
   }
@@ -124,7 +137,7 @@ function searchEngine({ pages, vocabulary }) {
   // The section that says most of what was asked, and its passage that does.
   function placeIn({ sections, symptoms }, ideas, worth) {
     const says = (text) => {
-      const has = new Set(terms(text));
+      const has = countsIn(text);
       const said = ({ needs, weight }) => (needs.every((term) => has.has(term)) ? weight : 0);
       return sum(ideas.map((ways, n) => worth[n] && worth[n] * Math.max(...ways.map(said))));
     };

@@ -11,12 +11,11 @@ from typing import Any
 from bs4 import BeautifulSoup, Tag
 
 SYMPTOMS = "primer/symptoms"
+STATUS = "status"
 # Neither found nor quoted: what gives an answer away, and what every chapter repeats.
-IGNORED = """
-    script, style, svg, button, .headerlink, .math, .toctree-wrapper, .admonition-title,
-    h1 ~ .warning, .provenance, #environment .cell, .quiz, .tag_exercise, .tag_solution,
-    details:not(.side-path, .hide), .tag_hide-input .cell_input
-"""
+IGNORED_TAGS = {"script", "style", "svg", "button"}
+IGNORED_CLASSES = {"quiz", "tag_exercise", "tag_solution", "provenance", "admonition-title"}
+IGNORED_CLASSES |= {"headerlink", "math", "toctree-wrapper"}
 CODE = ".cell_input, dt.sig"
 UNQUOTED = "details, .cell_output, pre"
 BLOCKS = ["p", "li", "tr", "dt", "dd", "pre", "div", "summary", "figcaption", "br"]
@@ -32,13 +31,21 @@ def take(root: Tag, selector: str) -> str:
     return text_of(*[one.extract() for one in root.select(selector)])
 
 
+def is_ignored(tag: Tag) -> bool:
+    classes = set(tag.get_attribute_list("class"))
+    if tag.name == "details" and "side-path" not in classes:  # an answer, or plumbing
+        return "hide" not in classes or not tag.find(class_="cell_output")
+    return tag.name in IGNORED_TAGS or bool(classes & IGNORED_CLASSES)
+
+
 def parse(html: str) -> BeautifulSoup:
     """A page's body, less what search ignores, with a mark between its blocks of text."""
-    html = re.sub(r'<span class="\w{1,3}">([^<]*)</span>', r"\1", html)  # parses 3 times as fast
+    html = re.sub(r'<span class="\w{1,3}">([^<]*)</span>', r"\1", html)  # colours only slow it
     body = BeautifulSoup(html, "html.parser")
-    take(body, IGNORED)
+    for tag in body.find_all(is_ignored):
+        tag.extract()
     for cell in body.find_all(["td", "th"]):
-        cell.append(" · " if cell.find_next_sibling() else "")
+        cell.insert_after(" · " if cell.find_next_sibling() else "")
     for image in body.find_all("img", alt=True):
         image.replace_with(f" {image['alt']} ")
     for block in body.find_all(BLOCKS):
@@ -116,7 +123,12 @@ class Index:
             context["search_library"] = app.config.search_library
         if tree is None:
             return
-        body = parse(context["body"])
+        html = context["body"]
+        if page == STATUS:  # the rest repeats the chapters, and changes with every run
+            html = html.partition("</p>")[0]
+        body = parse(html)
+        if page.startswith("chapters/"):
+            take(body, ".admonition.warning, #environment .cell")  # about the run, not the case
         if page == SYMPTOMS:
             for target, symptom in symptoms_in(body):
                 self.symptoms[target].append(symptom)
