@@ -141,12 +141,16 @@ function searchEngine({ pages, vocabulary }) {
       const said = ({ needs, weight }) => (needs.every((term) => has.has(term)) ? weight : 0);
       return sum(ideas.map((ways, n) => worth[n] && worth[n] * Math.max(...ways.map(said))));
     };
+    const most = (texts) => Math.max(0, ...texts.map(says));
     const section = best(sections, (one) => {
-      const unseen = one === sections[0] ? symptoms : [];
-      const passage = Math.max(0, ...[...one.passages, ...unseen].map(says));
-      return says(one.heading) + passage + says([...one.passages, one.unquoted, one.code].join("\n")) / 2;
+      const whole = [...one.passages, one.unquoted, one.code].join("\n");
+      return says(one.heading) + most(one.passages) + says(whole);
     });
-    return { section, passage: best(section.passages, says) ?? "" };
+    // A page that only the index by symptom describes in these words opens at its summary.
+    const [top] = sections;
+    const here = says([section.heading, ...section.passages, section.unquoted, section.code].join("\n"));
+    if (most(symptoms) > 1.5 * here) return { section: top, passage: top.passages[0] };
+    return { section, passage: best(section.passages, says) };
   }
 
   return function search(query) {
