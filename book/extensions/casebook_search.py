@@ -15,7 +15,7 @@ STATUS = "status"
 # Neither found nor quoted: what gives an answer away, and what every chapter repeats.
 IGNORED_TAGS = {"script", "style", "svg", "button"}
 IGNORED_CLASSES = {"quiz", "tag_exercise", "tag_solution", "provenance", "admonition-title"}
-IGNORED_CLASSES |= {"headerlink", "math", "toctree-wrapper"}
+IGNORED_CLASSES |= {"no-search", "headerlink", "math", "toctree-wrapper"}
 CODE = ".cell_input, dt.sig"
 UNQUOTED = "details, .cell_output, pre"
 BLOCKS = ["p", "li", "tr", "dt", "dd", "pre", "div", "summary", "figcaption", "br"]
