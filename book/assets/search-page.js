@@ -4,7 +4,7 @@
   const EXCERPT_WORDS = 40;
   const input = document.querySelector(".bd-search-container input[name=q]");
   const results = document.getElementById("search-results");
-  const search = searchEngine(SEARCH_DATA);
+  let search;
 
   function element(tag, properties, ...children) {
     const node = Object.assign(document.createElement(tag), properties);
@@ -41,6 +41,7 @@
 
   function show() {
     const query = new URLSearchParams(location.search).get("q")?.trim() ?? "";
+    search ??= searchEngine(SEARCH_DATA);
     const found = search(query).slice(0, MOST_RESULTS);
     const count = ["No page matches.", "One page matches."][found.length] ?? `${found.length} pages, the best first.`;
     input.value = query.replace(/\s+/g, " ");
@@ -55,5 +56,5 @@
     show();
   });
   window.addEventListener("popstate", show);
-  show();
+  window.addEventListener("load", () => setTimeout(show)); // indexing must not hold up the page
 })();
