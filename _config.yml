@@ -24,6 +24,7 @@ sphinx:
     html_context: {default_mode: auto}
     html_theme_options:
       navbar_persistent: []  # with the default, the phone menu's button does nothing
+      use_download_button: false  # a chapter offers its own notebook, not the page's source
       use_fullscreen_button: false
       show_toc_level: 1
       search_bar_text: A symptom, or an error message

@@ -47,5 +47,6 @@ parts:
       - file: manual/commands
       - file: manual/claims
       - file: manual/authoring
+      - file: manual/search
       - file: manual/hosting
       - file: status

@@ -1,8 +1,11 @@
 """A claim's value, as a notebook stores it and as a page words it."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
+
+GAP = re.compile(r"\{([^{}]*)\}")
 
 
 def plain(value: Any) -> Any:
@@ -36,3 +39,23 @@ def worded(value: Any) -> str:
     if isinstance(value, dict):
         return "; ".join(f"{key}: {worded(item)}" for key, item in value.items()) or "none"
     return "none" if value is None else str(value)
+
+
+def measured(stored: Mapping[str, Any]) -> str:
+    """The value with its unit. A unit with gaps, such as "{0} before, {1} after", is a phrase."""
+    value, unit = stored["value"], stored["unit"]
+    if not GAP.search(unit):
+        joint = "" if unit[:1] in ("%", "×") else " "
+        return f"{worded(value)}{joint}{unit}".strip().removesuffix(".")
+    parts = dict(enumerate(value)) if isinstance(value, list) else value
+    parts = {str(key): part for key, part in parts.items()} if isinstance(parts, dict) else {}
+    parts[""] = value
+    if not set(GAP.findall(unit)) <= parts.keys():  # a miss may have another form
+        return worded(value)
+    return GAP.sub(lambda gap: _listed(parts[gap[1]]), unit)
+
+
+def _listed(value: Any) -> str:
+    if isinstance(value, list) and len(value) > 1 and not isinstance(value[0], list):
+        return f"{worded(value[:-1])} and {worded(value[-1])}"
+    return worded(value)

@@ -33,7 +33,7 @@ def test_a_notebook_is_stripped_and_in_the_contents(case):
     assert not any(cell.get("outputs") for cell in notebook.cells)
     assert sum("parameters" in tags(cell) for cell in notebook.cells) == 1
     parts = yaml.safe_load((ROOT / "book/_toc.yml").read_text())["parts"]
-    assert {"file": f"chapters/{case}"} in [entry for part in parts for entry in part["chapters"]]
+    assert f"chapters/{case}" in [entry["file"] for part in parts for entry in part["chapters"]]
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda p: p.stem)

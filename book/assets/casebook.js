@@ -5,10 +5,7 @@ window.addEventListener("DOMContentLoaded", () => {
   window.MathJax.Hub = window.MathJax.Hub || { Queue() {} };
 });
 
-// Search fetches each page to quote from it, which a browser forbids under file://.
-if (location.protocol === "file:") DOCUMENTATION_OPTIONS.SHOW_SEARCH_SUMMARY = false;
-
-// Nor does it download a file:// link, so there the link saves the copy that it carries.
+// A browser does not download a file:// link, so there the link saves the copy that it carries.
 window.addEventListener("DOMContentLoaded", () => {
   const link = document.querySelector("a[data-notebook]");
   if (!link || location.protocol !== "file:") return;

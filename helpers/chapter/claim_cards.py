@@ -1,15 +1,13 @@
 """How a claim looks on the page."""
 
-import re
 from collections.abc import Mapping
 from html import escape
 from typing import Any
 
 from helpers.chapter.text import card, emit
-from helpers.values import worded
+from helpers.values import measured, worded
 
 TONES = {"held": "good", "failed": "bad", "not reproduced": "warn", "not run": "quiet"}
-GAP = re.compile(r"\{([^{}]*)\}")
 
 latest: dict[str, Mapping[str, Any]] = {}  # each claim as this notebook last showed it
 
@@ -44,26 +42,6 @@ def details(stored: Mapping[str, Any]) -> str:
     if on := stored["depends_on"]:
         detail += f" Depends on {'the card' if on == 'card' else f'the version of {on}'}."
     return detail
-
-
-def measured(stored: Mapping[str, Any]) -> str:
-    """The value with its unit. A unit with gaps, such as "{0} before, {1} after", is a phrase."""
-    value, unit = stored["value"], stored["unit"]
-    if not GAP.search(unit):
-        joint = "" if unit[:1] in ("%", "×") else " "
-        return f"{worded(value)}{joint}{unit}".strip().removesuffix(".")
-    parts = dict(enumerate(value)) if isinstance(value, list) else value
-    parts = {str(key): part for key, part in parts.items()} if isinstance(parts, dict) else {}
-    parts[""] = value
-    if not set(GAP.findall(unit)) <= parts.keys():  # a miss may have another form
-        return worded(value)
-    return GAP.sub(lambda gap: _listed(parts[gap[1]]), unit)
-
-
-def _listed(value: Any) -> str:
-    if isinstance(value, list) and len(value) > 1 and not isinstance(value[0], list):
-        return f"{worded(value[:-1])} and {worded(value[-1])}"
-    return worded(value)
 
 
 def _same_words(one: str, other: str) -> bool:

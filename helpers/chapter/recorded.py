@@ -1,8 +1,11 @@
 """Under a step that this machine cannot run, show what the chapter's record has there."""
 
+import ast
+import json
 from contextlib import suppress
 from functools import cache
 from html import escape
+from pathlib import Path
 from typing import Any
 
 from IPython import get_ipython
@@ -10,6 +13,8 @@ from IPython import get_ipython
 from helpers.chapter import claim_cards
 from helpers.chapter.text import TONES, emit
 from helpers.needs import Need
+
+PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def follow_the_notebook() -> None:
@@ -21,24 +26,20 @@ def follow_the_notebook() -> None:
 
 def _after_cell(result: Any) -> None:
     with suppress(Exception):  # a notebook must run with no record, or with a damaged one
-        variables = get_ipython().user_ns
-        unmet = {name for name, need in variables.items() if isinstance(need, Need) and not need}
-        if unmet and result.success:
-            show_record(result.info.raw_cell, unmet)
+        source, variables = result.info.raw_cell.strip(), get_ipython().user_ns
+        names = {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
+        unmet = any(isinstance(variables.get(n), Need) and not variables[n] for n in names)
+        sets_up = {"start", "needs"} <= names
+        if unmet and not sets_up and result.success and source in _cells():
+            show_record(*_cells()[source])
 
 
-def show_record(source: str, unmet: set[str]) -> None:
-    """If the cell with this code mentions an unmet need, show the record's outputs for it."""
-    from helpers.publish.runs import is_claim
-
-    case, cell_id, names = _cells().get(source.strip(), ("", "", set()))
-    if not names & unmet or (record := _record(case)) is None:
-        return
-    twins = [cell for cell in record.notebook.cells if cell.id == cell_id]
-    outputs = [
-        output for cell in twins for output in cell.outputs if "recorded" not in _stored(output)
-    ]
-    claims = [_stored(output)["claim"] for output in outputs if is_claim(output)]
+def show_record(record: Path, cell_id: str) -> None:
+    """Show a recorded cell's outputs, but for the claims that this run has made itself."""
+    notebook = _read(record)
+    facts = notebook["metadata"]["casebook"]
+    outputs = [o for cell in notebook["cells"] if cell["id"] == cell_id for o in cell["outputs"]]
+    claims = [_stored(output)["claim"] for output in outputs if "claim" in _stored(output)]
     here = [claim_cards.latest.get(claim["id"], claim) for claim in claims]
     missed = [
         then | {"sentence": now["sentence"], "unit": now["unit"]}
@@ -47,45 +48,42 @@ def show_record(source: str, unmet: set[str]) -> None:
     ]
     if not missed and any(now["status"] == "not run" for now in here):
         return  # the record lacks the same thing
-    others = [_as_html(output) for output in outputs if not is_claim(output)]
-    if parts := [*filter(None, others), *map(claim_cards.claim_card, missed)]:
-        label = f"recorded on {record.card} on {record.facts.date[:10]}, and not measured here"
+    others = [_as_html(output) for output in outputs if not _stored(output)]
+    parts = [*filter(None, others), *map(claim_cards.claim_card, missed)]
+    if parts and (card := facts["environment"]["card"]):
+        label = f"recorded on {card} on {facts['date'][:10]}, and not measured here"
         edge = f"border:1px dashed {TONES['quiet']};padding:.4em .8em;margin:.3em 0"
         body = "".join(html for html, _ in parts)
         html = f'<div style="{edge}"><small><b>{escape(label)}</b></small>{body}</div>'
         emit(html, "\n".join([label, *(text for _, text in parts)]), recorded=True)
 
 
-def _stored(output: Any) -> Any:
+def _stored(output: dict[str, Any]) -> Any:
     return output.get("metadata", {}).get("casebook", {})
 
 
-def _as_html(output: Any) -> tuple[str, str] | None:
+def _as_html(output: dict[str, Any]) -> tuple[str, str] | None:
     """Tables, figures and printed text. A widget needs its state, and so is left out."""
     if output.get("name") == "stdout":
-        return f'<pre style="white-space:pre-wrap">{escape(output.text)}</pre>', output.text
-    data = output.get("data", {})
-    return (data["text/html"], data.get("text/plain", "")) if "text/html" in data else None
+        text = "".join(output["text"])
+        return f'<pre style="white-space:pre-wrap">{escape(text)}</pre>', text
+    html, text = ("".join(output.get("data", {}).get(f"text/{k}", "")) for k in ("html", "plain"))
+    return (html, text) if html else None
 
 
 @cache
-def _cells() -> dict[str, tuple[str, str, set[str]]]:
-    """The case, id and variables of each cell of the book, by its code. Set-up is left out."""
-    from helpers.publish.cells import code_cells, names_in
-    from helpers.publish.project import Project
-
-    project, found = Project.find(), {}
-    for case in project.cases():
-        for cell in code_cells(project.notebook(case)):
-            if "start" not in (names := names_in(cell)) or "needs" not in names:
-                found[cell.source.strip()] = case, cell.id, names
+def _cells() -> dict[str, tuple[Path, str]]:
+    """The record and the id of each of the book's cells, by its code."""
+    folders = [Path.cwd(), *Path.cwd().parents, PACKAGE.parent, PACKAGE / "shipped"]
+    root = next(folder for folder in folders if (folder / "book/recorded").is_dir())
+    found = {}
+    for record in (root / "book/recorded").glob("*.ipynb"):
+        with suppress(OSError, ValueError, KeyError):
+            for cell in _read(root / "notebooks" / record.name)["cells"]:
+                found["".join(cell["source"]).strip()] = record, cell["id"]
     return found
 
 
 @cache
-def _record(case: str) -> Any:
-    from helpers.publish.project import Project
-    from helpers.publish.runs import Run
-
-    record = Run.find(Project.find().records, case)
-    return record if record and record.card else None
+def _read(notebook: Path) -> Any:
+    return json.loads(notebook.read_bytes())

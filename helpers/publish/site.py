@@ -15,7 +15,7 @@ from helpers.publish.authoring import with_cases
 from helpers.publish.contents import entries_of
 from helpers.publish.jupyter_kernel import importing
 from helpers.publish.landing_page import add_cards
-from helpers.publish.pages import page
+from helpers.publish.pages import download, page
 from helpers.publish.presenting import presented
 from helpers.publish.project import Project, copy_tree, write_notebook
 from helpers.publish.runner import run_case
@@ -94,7 +94,7 @@ def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: P
         warning = _warning(project, chapter, from_record)
         pages[case] = page(source, shown[case], chapter.fresh, warning)
         write_notebook(pages[case], stage / "chapters" / f"{case}.ipynb")
-        write_notebook(source, stage / "downloads" / f"{case}.ipynb")
+        write_notebook(download(source), stage / "downloads" / f"{case}.ipynb")
         chapters[number] = chapter._replace(**{"record" if from_record else "fresh": shown[case]})  # type: ignore[arg-type]
     titles = {case: entry.short_title for case, entry in entries.items()}
     (stage / "status.md").write_text(status_page(chapters, shown, titles), encoding="utf-8")

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from helpers.publish.pages import literal, provenance
 from helpers.publish.runs import Run
-from helpers.values import worded
+from helpers.values import measured
 
 HELD, MISSED, NEVER_RAN = OUTCOMES = ("held", "missed", "never ran")
 
@@ -160,11 +160,7 @@ def _result(result: Any, claim: Any) -> str:
     if result["status"] != "held" and (on := result["depends_on"]):
         notes.append("depends on the card" if on == "card" else f"depends on the version of {on}")
     small = "".join(f"<br><small>{literal(note)}</small>" for note in notes)
-    return f"{_badge(result['status'])}<br>{literal(_measured(result))}{small}"
-
-
-def _measured(stored: Mapping[str, Any]) -> str:
-    return f"{worded(stored['value'])} {stored['unit']}"
+    return f"{_badge(result['status'])}<br>{literal(measured(result))}{small}"
 
 
 def _badge(status: str, count: int | None = None) -> str:

@@ -18,7 +18,7 @@ def with_exercise(casebook, answer="two.check(...)", added=None, solution="two.s
         new_markdown_cell("## Exercises"),
         new_code_cell(CHECKER, metadata={"tags": ["exercise", "checker"]}),
         new_code_cell(answer, metadata={"tags": ["exercise"]}),
-        *[new_code_cell(added)] * bool(added),
+        *([new_code_cell(added)] if added else []),
         new_code_cell(solution, metadata={"tags": ["exercise", "solution"]}),
     ]
     casebook.write("notebooks/one.ipynb", nbformat.writes(notebook))
@@ -27,7 +27,7 @@ def with_exercise(casebook, answer="two.check(...)", added=None, solution="two.s
 def test_only_the_authors_mistakes_fail_a_run(recorded):
     with_exercise(recorded, solution="two.solution(3)")
     assert "does not pass" in (failed := recorded("run")).stdout + failed.stderr
-    with_exercise(recorded, answer="two.check(1 +)", added="SCALE = 5\n1 / 0")
+    with_exercise(recorded, answer="two.check(1 +)", added="del two\nSCALE += 0\n1 / 0")
     assert recorded("run", "--rerun").returncode == 0
     assert recorded("status").returncode == 0
 

@@ -2,24 +2,21 @@
 
 import io
 import re
-import shutil
 from contextlib import suppress
-from functools import cache, partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from functools import cache
 from pathlib import Path
-from threading import Thread
 from urllib.parse import unquote, urlencode, urlsplit
 
-import nbformat
 import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import TimeoutError as BrowserTimeout
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from helpers import shrink
 from helpers.publish.listings import summary_of
 from helpers.publish.project import Project
+from tests.site.conftest import PHONE
 
 pytestmark = pytest.mark.site
 ROOT = Path(__file__).parents[2]
@@ -55,61 +52,8 @@ CUT_OFF = """() => [...document.querySelectorAll("article *")].filter(box => {
     return !(mayScroll && cue && box.getAttribute("tabindex") === "0");
 }).map(box => `${box.tagName}: ${box.textContent.trim().slice(0, 60)}`)"""
 SAMPLE = ["index.html", "status.html", "manual/api.html", "chapters/primer.html"]
-PHONE, DESKTOP = {"width": 375, "height": 740}, {"width": 1280, "height": 800}
+DESKTOP = {"width": 1280, "height": 800}
 from_a_file = pytest.mark.parametrize("base", ["file"], indirect=True)
-expect.set_options(timeout=30_000)  # a pass takes no longer, and a slow machine is no failure
-
-
-@pytest.fixture(scope="module")
-def browser():
-    assert (SITE / "index.html").exists(), "build the site first: make book"
-    programs = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
-    program = next(programs, None)
-    assert program, "these tests need Chromium: sudo apt-get install chromium"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture(scope="module", params=["file", "sub-path"])
-def base(request):
-    if request.param == "file":
-        yield f"{SITE.as_uri()}/"
-        return
-    handler = partial(SimpleHTTPRequestHandler, directory=SITE.parent)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/html/"
-        server.shutdown()
-
-
-@pytest.fixture
-def visit(browser, base):
-    """Open a page on a phone. Any console error or outside request fails the test."""
-    page, problems = browser.new_page(viewport=PHONE), []
-    page.on("pageerror", lambda error: problems.append(str(error)))
-    page.on("console", lambda line: line.type == "error" and problems.append(line.text))
-
-    def keep_inside(route):
-        if route.request.url.startswith(base):
-            route.continue_()
-        else:
-            problems.append(f"outside request: {route.request.url}")
-            route.abort()
-
-    page.route("**/*", keep_inside)
-
-    def visit(name, color_scheme="light"):
-        page.emulate_media(color_scheme=color_scheme)
-        page.goto(base + name, wait_until="load")
-        # Formulas and widgets are drawn after that, by scripts.
-        expect(page.locator("article .math:not(:has(svg))")).to_have_count(0)
-        views = page.locator("article script[type*='widget-view']").count()
-        expect(page.locator("article .widget-subarea:has(.jupyter-widgets)")).to_have_count(views)
-        return page
-
-    yield visit
-    page.close()
-    assert not problems
 
 
 @pytest.mark.parametrize(
@@ -176,23 +120,6 @@ def check_outputs_are_legible_in_the_dark(page):
         assert image.bounding_box()["width"] >= 0.75 * PHONE["width"]
 
 
-@pytest.mark.parametrize("name", CHAPTERS)
-def test_each_slider_changes_its_figure_without_a_kernel(visit, name):
-    page = visit(name)
-    page.evaluate(UNFOLD)
-    count = (ROOT / "notebooks" / f"{Path(name).stem}.ipynb").read_text().count('"slider(')
-    widgets = page.locator(".widget-vbox")
-    expect(widgets).to_have_count(count)
-    for widget in widgets.all():
-        image, handle = widget.locator("img"), widget.locator(".noUi-handle")
-        handle.press("Home")
-        page.wait_for_timeout(300)
-        before = image.get_attribute("alt")
-        handle.press("ArrowRight")
-        expect(image).not_to_have_attribute("alt", before)
-        expect(image).to_be_visible()
-
-
 @from_a_file
 def test_a_phones_drawers_open_and_close_when_a_link_is_followed(visit):
     page = visit("manual/commands.html")
@@ -244,19 +171,6 @@ def test_search_finds_an_error_message(visit, message, chapter):
     page = visit(f"search.html?{urlencode({'q': message})}")
     for target in ("primer/symptoms", chapter):
         expect(page.locator(f"#search-results a[href*='{target}.html']").first).to_be_visible()
-
-
-@pytest.mark.parametrize("name", CHAPTERS)
-def test_a_chapters_notebook_downloads_and_its_solutions_unfold(visit, name):
-    page = visit(name)
-    with page.expect_download() as download:
-        page.get_by_role("link", name="Download the notebook").click()
-    source = ROOT / "notebooks" / f"{Path(name).stem}.ipynb"
-    assert nbformat.read(download.value.path(), 4).cells == nbformat.read(source, 4).cells
-    solution = page.locator(".tag_solution").last
-    expect(solution.locator(".casebook-card")).to_be_hidden()
-    solution.locator("summary").click()
-    expect(solution.locator(".casebook-card")).to_contain_text("The solution passes")
 
 
 def contrast(png):

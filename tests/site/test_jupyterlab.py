@@ -53,16 +53,16 @@ def test_a_learner_reads_predicts_runs_and_answers(browser, lab):
     choice = notebook.locator("details", has_text="258 and 258")
     choice.locator("summary").click(timeout=SLOWEST)
     expect(choice.locator("p")).to_be_visible()
-    expect(notebook.get_by_text("There is no 257, so")).to_be_hidden()
+    expect(notebook.locator("details p", has_text="There is no 257, so")).to_be_hidden()
 
     expect(page.get_by_text(re.compile(r"Python 3.*\| Idle"))).to_be_visible(timeout=SLOWEST)
     page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.get_by_role("menuitem", name="Run All Cells", exact=True).click()
+    page.locator(".lm-Menu-item[data-command='runmenu:run-all']").click()
     expect(notebook.get_by_text("peak host memory")).to_be_attached(timeout=SLOWEST)
     text = notebook.inner_text()
     assert not re.search(r"\{\{|\{doc\}|:::|Traceback", text)
     assert "The solution to exercise 3" in text and "The answer is" not in text
-    assert "passes the check" not in text and "Raise the precision" not in text
+    assert "passes the check" not in text and "hint=" not in text
     assert re.search(r"recorded on NVIDIA .*not measured here\s+clock\s+ms\s+implied", text)
     expect(notebook.locator(".widget-slider")).to_have_count(1)
 

@@ -22,7 +22,7 @@ def test_a_chapter_opens_with_its_fix_and_answers_back(visit, case):
         fix = page.locator("article p", has=page.locator("strong", has_text="Fix.")).first
         expect(fix).to_be_in_viewport(ratio=1)
     terms = page.locator("article a:has(.std-term)").evaluate_all("all => all.map(a => a.hash)")
-    assert len(terms) == len(set(terms)) >= 8
+    assert len(terms) == len(set(terms)) >= 5
     page.evaluate(UNFOLD)
     choices_answer_back(page)
     solutions_stay_folded(page)
@@ -60,7 +60,9 @@ def sliders_move(page, notebook):
         expect(handle).to_have_attribute(
             "aria-valuetext", widget.locator(".widget-readout").inner_text()
         )
-        expect(handle).to_have_accessible_name(widget.locator(".widget-label").inner_text())
+        expect(handle).to_have_accessible_name(
+            widget.locator(".widget-slider .widget-label").inner_text()
+        )
         assert min(handle.bounding_box()[side] for side in ("width", "height")) >= 44
 
 

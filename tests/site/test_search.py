@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -10,7 +9,7 @@ from threading import Thread
 from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from helpers.publish.vendor import SCRIPTS
 
@@ -47,14 +46,6 @@ ERRORS = {
     '  File "flash_attn/ops/triton/rotary.py", line 176, in apply_rotary\n'
     "    assert seqlen_offsets.shape == (batch,)\nAssertionError": "cuda-graph-decode",
 }
-
-
-@pytest.fixture(scope="module")
-def browser():
-    assert (SITE / "search.html").exists(), "build the site first: make book"
-    programs = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=next(programs, None))
 
 
 def opened(browser, base, name):

@@ -15,7 +15,7 @@ BYSTANDERS = (
     *(
         "helpers.chapter.recorded:",
         "helpers.chapter.replay:",
-        "helpers.values:worded",
+        *(f"helpers.values:{name}" for name in ("worded", "measured", "_listed", "GAP")),
         "helpers.publish",
         "helpers.usage:",
     ),
