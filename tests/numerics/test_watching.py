@@ -193,3 +193,13 @@ def test_pytorchs_fused_encoder_layer_still_runs(monkeypatch):
     for one in b.layers:
         one.activation_relu_or_gelu = 0  # which keeps it off the fused path
     assert "compiled or fused" in str(first_divergence(b, a, x))
+
+
+def test_state_that_cannot_be_restored_excuses_no_fault():
+    def counting(scale):
+        calls = []
+        return nn.Sequential(Apply(lambda x: calls.append(1) or scale * len(calls) ** 3 * x))
+
+    x = torch.randn(4, 8)
+    assert first_divergence(counting(1), counting(1 + 1e-7), x) is None
+    assert first_divergence(counting(1), counting(1.3), x).module == "0"

@@ -15,11 +15,13 @@ from helpers.numerics.model_run import Select
 from helpers.numerics.rounding.choices import Choice, Ties, holding
 from helpers.numerics.rounding.watching import Watch
 from helpers.numerics.tolerance import coarsest, is_fp8, is_inexact, nudged
+from helpers.numerics.wrappers import is_sealed
 
 FP8_STEPS = 0.25  # one rounding, which is all that a value gets in FP8
 TIE_RUNS = 2
 PUSH_STEPS = 3  # a whole number that moves under a push of this many steps is a near-tie
 PUSHES = 3
+NOT_REPEATED = 0.03  # far more than the order of atomic adds changes one module's output
 
 
 class Sensitivity:
@@ -31,6 +33,7 @@ class Sensitivity:
     def __init__(self, a: Trace, paired: Collection[Place], coarse_inputs: Collection[str]) -> None:
         self.a, self.paired, self.coarse_inputs = a, paired, coarse_inputs
         self.run = a.run._replace(opened=True)
+        self._ran_sealed = not a.run.opened and any(map(is_sealed, a.run.model.modules()))
         self.moved, self.pushed = cache(self._moved), cache(self._pushed)
         self.rounded = cache(lambda dtype: self._moved(dtype, 0, steps=0)[0])
 
@@ -61,6 +64,13 @@ class Sensitivity:
         )
         if before is None or after is None or before.shape != after.shape:
             return None
+        first = (
+            before
+            if given or place[0].backward or self._ran_sealed
+            else self.a.made[place[0]][place[1]]
+        )
+        if first.shape == before.shape and compare(before, first).rel_l2 > NOT_REPEATED:
+            raise ValueError("model A does not repeat itself, so a shift would measure its state")
         wide = torch.promote_types(
             torch.float32, torch.float32 if is_fp8(after.dtype) else after.dtype
         )
