@@ -1,0 +1,1 @@
+"""Hold a transformers language model against itself."""

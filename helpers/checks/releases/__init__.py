@@ -1,0 +1,1 @@
+"""Run code under other releases of a package, and find the one that changed its result."""
