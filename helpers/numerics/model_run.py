@@ -17,11 +17,12 @@ Select = Callable[[Tensor], Tensor]
 
 
 class State:
-    """A model's buffers and attributes. A list or other object that it changes is not copied."""
+    """A model's buffers, submodules and attributes. Another object that it changes is not copied."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
-        self._tables = [(table, dict(table)) for m in modules for table in (vars(m), m._buffers)]
+        tables = [table for m in modules for table in (vars(m), m._buffers, m._modules)]
+        self._tables = [(table, dict(table)) for table in tables]
         buffers = [b for b in model.buffers() if is_plain(b)]
         self._values = [(buffer, buffer.detach().to("cpu", copy=True)) for buffer in buffers]
 

@@ -1,0 +1,126 @@
+"""Hold one route against another, and cut a disagreement down to its smallest case."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+
+from helpers.checks.models.lengths import Sample
+from helpers.checks.models.paths import Ids, Logits
+from helpers.checks.models.routes import Route
+from helpers.numerics.diagnosis.batched_function import Batch, Subject
+from helpers.numerics.diagnosis.finding import first_change
+from helpers.numerics.diagnosis.routing import Routing, Trial
+from helpers.numerics.distances import ONE_ROW, distance
+from helpers.numerics.rounding.judging import ID_STEPS, Judge, Reference
+from helpers.numerics.shrinking import shrink
+
+MOST_TOKENS = 6000  # that are run while one case is cut down
+MOST_CALLS = 40
+FAINTER = 30  # a smaller case may show the fault this many times more faintly
+
+
+class Mismatch(NamedTuple):
+    """Two routes that should agree, and do not.
+
+    Attributes:
+        token: The first token of the sequence whose logits are wrong.
+        error: The relative error of the worst token.
+        text: The error and its limit, in words.
+        limit: The error that rounding explains. It is 0 for routes that have the same shapes.
+    """
+
+    actual: Route
+    expected: Route
+    token: int
+    error: float
+    text: str
+    limit: float
+
+
+class Referee:
+    """Judges routes in one precision.
+
+    Attributes:
+        loosest: The largest error that was taken for rounding in the latest comparison.
+        notes: What the experiments found that a pass rests on.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype, self.loosest = dtype, 0.0
+        self.notes: dict[str, None] = {}
+
+    def compare(
+        self, actual: Route, got: Logits, expected: Route, wanted: Logits
+    ) -> Mismatch | None:
+        """`got` and `wanted` are what the two routes gave."""
+        due = actual.rows
+        first = len(actual.sample.ids) - due
+        judge = Judge([got], lambda: [actual()], self.dtype, ID_STEPS["layout"])
+        excess = judge.first_excess([Reference([wanted[-due:]], lambda _: [expected()[-due:]])])
+        self.loosest = judge.loosest
+        if not excess:
+            self.notes |= dict.fromkeys(["a near-tie fell the other way"] if judge.notes else [])
+            return None
+        if got.shape != wanted[-due:].shape:
+            return Mismatch(actual, expected, first, math.inf, excess.text, judge.loosest)
+        errors = distance(got, wanted[-due:], self.dtype).local
+        token = first + excess.row
+        return Mismatch(actual, expected, token, float(errors.max()), excess.text, judge.loosest)
+
+    def leak(self, route: Route, others: Ids) -> Mismatch | None:
+        """Replace `other` and keep every shape. Only a router's rounding may then change a bit."""
+
+        def run(batch: Batch) -> Batch:
+            return [route.on(route.sample._replace(other=batch[0]))()]
+
+        subject = Subject(run, [route.sample.other])
+        before, after = subject.baseline, subject.call([others])
+        routing = Routing(subject, self.dtype)
+        found = first_change("leak", "", after, before)
+        if not (found and routing.verdict(found, Trial(run, [others], list), after, before)):
+            self.notes |= dict.fromkeys(routing.undecided.values())
+            return None
+        error = float(distance(after[0], before[0]).local.max())
+        text = f"other tokens' values change the logits by {error:.2g}, with every shape the same"
+        token = len(route.sample.ids) - len(after[0]) + found.token
+        return Mismatch(route.on(route.sample._replace(other=others)), route, token, error, text, 0)
+
+    def smallest(self, found: Mismatch) -> Mismatch:
+        """Cut with a quick test, and then judge the result in full."""
+        if not found.limit:
+            return found
+        bar = max(ONE_ROW * found.limit, min(found.error, 1.0) / FAINTER)
+
+        def fails(sample: Sample) -> bool:
+            with suppress(Exception):
+                got, wanted = found.actual.on(sample)(), found.expected.on(sample)()
+                due = wanted[-found.actual.on(sample).rows :]
+                return got.shape != due.shape or float(distance(got, due).local.max()) > bar
+            return False
+
+        with suppress(Exception):
+            sample = cut_down(found.actual, fails)
+            actual, expected = found.actual.on(sample), found.expected.on(sample)
+            return self.compare(actual, actual(), expected, expected()) or found
+        return found
+
+
+def cut_down(route: Route, fails: Callable[[Sample], bool]) -> Sample:
+    """Only the parts that the route's path uses are cut, and each keeps a token."""
+    sample, used = route.sample, route.arguments()
+    parts = [sample.prompt, sample.rest] if "prompt" in used else [sample.ids]
+    parts += [sample.other] if "other" in used else []
+
+    def sample_of(kept: list[Ids]) -> Sample:
+        rest = kept[1] if "prompt" in used else sample.rest[:0]
+        return Sample(kept[0], rest, kept[-1] if "other" in used else sample.other)
+
+    def whole_and_failing(kept: list[Ids]) -> bool:
+        nonlocal calls
+        return len(kept) == len(parts) and (calls := calls - 1) >= 0 and fails(sample_of(kept))
+
+    calls = min(MOST_CALLS, 4 + MOST_TOKENS // len(sample.ids))
+    return sample_of(shrink(whole_and_failing, parts, max_calls=10 * MOST_CALLS))
