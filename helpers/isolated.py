@@ -2,11 +2,19 @@
 
 import inspect
 import json
+import signal
 import subprocess
 import sys
 import textwrap
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+import psutil
+
+from helpers.errors import InputError
 
 
 def in_subprocess(
@@ -26,3 +34,79 @@ def in_subprocess(
         last = "\n".join(done.stderr.splitlines()[-12:])
         raise RuntimeError(f"{function.__name__} ended with status {done.returncode}:\n{last}")
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def script_calling(
+    function: Callable[..., Any], arguments: Sequence[Any], using: Iterable[Callable[..., Any]] = ()
+) -> str:
+    """A script that makes such a call, and writes the result to the file that it is given."""
+    try:
+        sent = json.dumps(list(arguments))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"the arguments must be JSON, such as lists and strings: {error}"
+        ) from None
+    return "\n".join(
+        [
+            "from __future__ import annotations",  # they may name what the script does not import
+            "import json, sys",
+            *map(_source_of, (*using, function)),
+            "if __name__ == '__main__':",
+            "    _file, sys.path[0] = sys.argv.pop(), ''",
+            f"    _result = json.dumps({function.__name__}(*json.loads({sent!r})))",
+            "    with open(_file, 'w') as _opened:",
+            "        _opened.write(_result)",
+        ]
+    )
+
+
+def _source_of(function: Callable[..., Any]) -> str:
+    if getattr(function, "__name__", "").isidentifier() and not inspect.ismethod(function):
+        with suppress(OSError, TypeError):
+            return textwrap.dedent(inspect.getsource(function))
+    raise InputError(f"{function!r} must be written with `def`, in a file or a notebook's cell")
+
+
+@dataclass(frozen=True)
+class Ended:
+    status: int | None  # None after a time-out, and negative after a signal
+    stdout: str
+    stderr: str
+
+    def __str__(self) -> str:
+        if self.status is None:
+            return "timed out"
+        if self.status < 0:
+            return f"killed by signal {-self.status} ({signal.strsignal(-self.status)})"
+        return f"exit {self.status}"
+
+
+def run_to_end(
+    command: Sequence[str], variables: Mapping[str, str], timeout: float | None = None
+) -> Ended:
+    """Run a command with no shell and no input. A time-out or Ctrl-C ends its children too."""
+    with TemporaryFile() as out, TemporaryFile() as err:  # a stray child would hold a pipe open
+        process = subprocess.Popen(
+            command, env=variables, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+        )
+        try:
+            status = process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            if process.poll() is None:
+                _kill_family(process.pid)
+                process.wait()
+        return Ended(status, _text_of(out), _text_of(err))
+
+
+def _kill_family(pid: int) -> None:
+    parent = psutil.Process(pid)
+    for one in (parent, *parent.children(recursive=True)):
+        with suppress(psutil.Error):
+            one.kill()
+
+
+def _text_of(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read().decode(errors="backslashreplace")
