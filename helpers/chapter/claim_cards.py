@@ -5,9 +5,11 @@ from html import escape
 from typing import Any
 
 from helpers.chapter.text import card, emit
+from helpers.claim_status import mend_of, status_of
 from helpers.values import measured, worded
 
 TONES = {"held": "good", "failed": "bad", "not reproduced": "warn", "not run": "quiet"}
+TONES |= {"mended": "good", "not mended": "warn"}
 
 latest: dict[str, Mapping[str, Any]] = {}  # each claim as this notebook last showed it
 
@@ -21,10 +23,10 @@ def show_claim(stored: Mapping[str, Any]) -> None:
 
 def claim_card(stored: Mapping[str, Any]) -> tuple[str, str]:
     """The card as HTML, and as plain text."""
-    sentence, detail = stored["sentence"], details(stored)
+    sentence, status, detail = stored["sentence"], status_of(stored), details(stored)
     body = f"{escape(sentence)}<br><small>{escape(detail)}</small>"
-    heading = f"claim {stored['id']}: {stored['status']}"
-    return card(heading, body, TONES[stored["status"]]), f"{heading}\n{sentence}\n{detail}"
+    heading = f"claim {stored['id']}: {status}"
+    return card(heading, body, TONES[status]), f"{heading}\n{sentence}\n{detail}"
 
 
 def details(stored: Mapping[str, Any]) -> str:
@@ -32,6 +34,17 @@ def details(stored: Mapping[str, Any]) -> str:
     if stored["status"] == "not run":
         return f"Needs {stored['needs']}."
     value, condition = stored["value"], stored["condition"]
+    status, mend = status_of(stored), mend_of(stored)
+    if status == "mended":
+        return (
+            f"That was so before {mend}, which mended the fault. This run has "
+            f"{stored['version']}. Measured: {measured(stored)}. With the fault: {condition}."
+        )
+    if status == "not mended":
+        return (
+            f"The fault should be gone from {mend} on, yet it shows in {stored['version']}. "
+            f"Measured: {measured(stored)}. With the fault: {condition}."
+        )
     exactly = stored["status"] == "held" and _same_words(worded(value), condition)
     if exactly and isinstance(value, bool) and not stored["unit"]:
         detail = "Checked in this run."
@@ -39,7 +52,9 @@ def details(stored: Mapping[str, Any]) -> str:
         detail = f"Measured: {measured(stored)}. That is exactly what was expected."
     else:
         detail = f"Measured: {measured(stored)}. Expected: {condition}."
-    if on := stored["depends_on"]:
+    if mend:
+        detail += f" Mended in {mend}; this run has {stored['version'] or 'no release of it'}."
+    elif on := stored["depends_on"]:
         detail += f" Depends on {'the card' if on == 'card' else f'the version of {on}'}."
     return detail
 

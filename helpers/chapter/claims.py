@@ -7,6 +7,7 @@ from typing import Any
 from helpers.chapter import replay
 from helpers.chapter.claim_cards import TONES, details, show_claim
 from helpers.chapter.conditions import Condition
+from helpers.claim_status import check_mend
 from helpers.machine import version
 from helpers.needs import Need
 from helpers.values import plain
@@ -27,6 +28,7 @@ def claim(
     unit: str = "",
     needs: Need | None = None,
     depends_on: str | None = None,
+    mended_in: str | None = None,
 ) -> None:
     """Check a conclusion, show it and store it in the notebook.
 
@@ -39,12 +41,15 @@ def claim(
             "{} differ", "{0} before, {1} after" or "{tensors} tensors".
         needs: If this is not met, the claim is `not run` and `value` is not called.
         depends_on: "card", or the name of a library. A miss is then `not reproduced`.
+        mended_in: For a claim that shows a fault, the first release of that library without it.
+            From that release on a miss is `mended`, and a claim that holds is `not mended`.
 
     Raises:
         ClaimFailed: The condition does not hold, and the claim depends on nothing.
     """
     if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", id):
         raise ValueError(f"a claim's id is lower-case words joined by hyphens, not {id!r}")
+    check_mend(id, depends_on, mended_in)
     if needs is not None and not needs:
         status, value = "not run", None
     else:
@@ -61,11 +66,12 @@ def claim(
         "needs": None if needs is None else needs.name,
         "depends_on": depends_on,
         "version": version(depends_on) if depends_on not in (None, "card") else None,
+        "mended_in": mended_in,
     }
     if replay.environment:  # the build takes only the wording from today's notebook
         if id not in replay.claims:
             raise ValueError(f"the run made no claim {id}")
-        wording = {"sentence": sentence, "unit": unit}
+        wording = {"sentence": sentence, "unit": unit, "mended_in": mended_in}
         in_order = (
             {"value": value} if value == replay.claims[id]["value"] else {}
         )  # JSON sorts keys

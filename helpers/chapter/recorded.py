@@ -42,7 +42,7 @@ def show_record(record: Path, cell_id: str) -> None:
     claims = [_stored(output)["claim"] for output in outputs if "claim" in _stored(output)]
     here = [claim_cards.latest.get(claim["id"], claim) for claim in claims]
     missed = [
-        then | {"sentence": now["sentence"], "unit": now["unit"]}
+        then | {field: now.get(field) for field in ("sentence", "unit", "mended_in")}
         for then, now in zip(claims, here, strict=True)
         if now["status"] == "not run" != then["status"]
     ]

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from helpers import machine
+from helpers.claim_status import mend_of, status_of
 from helpers.errors import InputError
 from helpers.publish import parameters, records
 from helpers.publish.doctor import examine
@@ -54,9 +55,9 @@ def report(options: Namespace) -> int:
     from helpers.publish.misses import misses
 
     folder = options.folder or Project.find().runs
-    text, all_held = misses([Run.read(path) for path in _executed(folder)])
+    text, no_news = misses([Run.read(path) for path in _executed(folder)])
     print(text)
-    return 0 if all_held else 1
+    return 0 if no_news else 1
 
 
 def new(options: Namespace) -> int:
@@ -174,8 +175,13 @@ def _report(project: Project, result: Run, out: Path) -> None:
     for cell, name, reason in result.unpresentable():
         print(f"  the build cannot run cell {cell}, as {name} is not in the record: {reason}")
     for id, claim in result.claims.items():
-        if claim["status"] == "not reproduced":
-            print(f"  {id}: {records.outcome(claim)}; expected {claim['condition']}")
+        status, outcome = status_of(claim), records.outcome(claim)
+        if status == "not reproduced":
+            print(f"  {id}: {outcome}; expected {claim['condition']}")
+        elif status == "not mended":
+            print(f"  {id}: {outcome}; the fault should be gone from {mend_of(claim)} on")
+        elif status == "mended":
+            print(f"  {id}: {outcome}, as expected from {mend_of(claim)} on")
     try:
         kept, trouble = records.look_up(project, case)
     except InputError as error:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from helpers.claim_status import status_of
 from helpers.errors import InputError
 from helpers.publish.project import Project, read_notebook, write_notebook, write_whole
 from helpers.publish.quotes import write_values
@@ -66,7 +67,7 @@ def status(project: Project) -> dict[str, Any]:
             "device": record and record.card,
             "stale": trouble is not None,
             "claims": {
-                id: {"status": c["status"], "value": c["value"]} for id, c in claims.items()
+                id: {"status": status_of(c), "value": c["value"]} for id, c in claims.items()
             },
         }
     return report
@@ -92,7 +93,7 @@ def outcome(claim: Any) -> str:
         return "absent"
     if claim["status"] == "not run":
         return "not run"
-    return f"{claim['status']} ({worded(claim['value'])})"
+    return f"{status_of(claim)} ({worded(claim['value'])})"
 
 
 def _ended(run: Run) -> str:

@@ -14,6 +14,7 @@ from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
 from helpers import machine
+from helpers.claim_status import NEWS, status_of
 from helpers.publish.cells import INJECTED, code_cells, measures, presents
 from helpers.publish.jupyter_kernel import Kernel, guarded_kernel
 from helpers.publish.learners import forgive_work, is_forgiven
@@ -169,7 +170,7 @@ def unsound_claim(notebook: NotebookNode, pinned: Mapping[str, str]) -> str:
                 return f"{where} is made twice"
             if claim["status"] == "failed":
                 return f"{where} failed"
-            if claim["status"] == "not reproduced" and pinned.get(library) == installed:
-                return f"{where} is not reproduced, though {library} is at its pinned {installed}"
+            if (status := status_of(claim)) in NEWS and pinned.get(library) == installed:
+                return f"{where} is {status}, though {library} is at its pinned {installed}"
             seen.add(claim["id"])
     return ""

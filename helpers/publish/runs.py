@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from nbformat import NotebookNode
 
+from helpers.claim_status import MEASURED, STATUSES, release, status_of
 from helpers.errors import InputError
 from helpers.publish.cells import code_cells, inputs_of, presents, statements_of
 from helpers.publish.fingerprint import code_of, module_digests
@@ -31,7 +32,6 @@ CLAIM_FIELDS = {
     "value": object,
 }
 MOST_NAMED = 5
-STATUSES = ("held", "not reproduced", "not run", "failed")
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Run:
 
     def tally(self) -> str:
         """Such as "12 held, 3 not run"."""
-        counts = Counter(claim["status"] for claim in self.claims.values())
+        counts = Counter(map(status_of, self.claims.values()))
         return ", ".join(f"{counts[s]} {s}" for s in STATUSES if counts[s]) or "no claims"
 
     def unpresentable(self) -> Iterator[tuple[str, str, str]]:
@@ -183,8 +183,10 @@ def _damage(cell: NotebookNode, passed: bool) -> str:
     for claim in claims:
         for field, kind in CLAIM_FIELDS.items():
             valid = isinstance(claim, dict) and field in claim and isinstance(claim[field], kind)
-            if not valid or (field == "status" and claim[field] not in STATUSES):
+            if not valid or (field == "status" and claim[field] not in MEASURED):
                 return f"has a damaged claim, with no valid {field!r}"
+        if claim.get("mended_in") is not None and not release(claim["mended_in"]):
+            return "has a damaged claim, with no valid 'mended_in'"
     if passed and cell.cell_type == "code" and cell.source.strip():
         lost_claims = not cell.outputs and _makes_a_claim(cell)
         if cell.execution_count is None or lost_claims:

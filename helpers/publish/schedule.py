@@ -1,5 +1,6 @@
 """Decide which cases need running, and run several at a time within the card's memory."""
 
+import ast
 import math
 import os
 import threading
@@ -12,11 +13,13 @@ from nbformat import NotebookNode
 
 from helpers import machine
 from helpers.errors import InputError
-from helpers.publish.cells import code_cells
+from helpers.publish.cells import code_cells, statements_of
 from helpers.publish.fingerprint import cell_digest
 from helpers.publish.jupyter_kernel import stopping_on_signals
 from helpers.publish.project import Project, tags
 from helpers.publish.runs import Run
+from helpers.publish.staleness.measured_code import names_of_claim
+from helpers.publish.staleness.wording import claim_calls
 from helpers.publish.turns import Turns
 
 
@@ -31,6 +34,7 @@ def reusable(project: Project, case: str, out: Path, parameters: Mapping[str, An
     here, there = machine.installation(), run.facts.environment
     same = all(here[key] == there.get(key) for key in ("python", "packages", "cards"))
     same &= _exercises(run.notebook) == _exercises(project.notebook(case))
+    same &= _mends(run.notebook) == _mends(project.notebook(case))  # `report` reads the run's own
     return run if same and run.facts.parameters == parameters else None
 
 
@@ -74,3 +78,13 @@ def _gpu_gib(project: Project, case: str) -> float:
 
 def _exercises(notebook: NotebookNode) -> list[str]:
     return [cell_digest(cell) for cell in code_cells(notebook) if "exercise" in tags(cell)]
+
+
+def _mends(notebook: NotebookNode) -> list[tuple[str, str]]:
+    statements = [one for cell in code_cells(notebook) for one in statements_of(cell)]
+    return [
+        (ast.unparse(call).partition(",")[0], ast.unparse(keyword.value))
+        for call in claim_calls(statements, names_of_claim(notebook))
+        for keyword in call.keywords
+        if keyword.arg == "mended_in"
+    ]

@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from helpers.claim_status import NEWS, mend_of, status_of
 from helpers.publish.pages import literal, provenance
 from helpers.publish.runs import Run
 from helpers.values import measured
 
-HELD, MISSED, NEVER_RAN = OUTCOMES = ("held", "missed", "never ran")
+HELD, MENDED, MISSED, NEVER_RAN = OUTCOMES = ("held", "mended", "missed", "never ran")
 
 
 class Chapter(NamedTuple):
@@ -32,9 +33,11 @@ class Row(NamedTuple):
 
     @property
     def outcome(self) -> str:
-        """A miss in either run is a miss."""
-        statuses = {result["status"] for result in self.results.values()} - {"not run"}
-        return NEVER_RAN if not statuses else HELD if statuses == {"held"} else MISSED
+        """A miss in either run is a miss, unless a known mend explains it."""
+        statuses = set(map(status_of, self.results.values()))
+        if statuses.intersection(NEWS):
+            return MISSED
+        return MENDED if MENDED in statuses else HELD if HELD in statuses else NEVER_RAN
 
 
 def status_page(
@@ -46,7 +49,9 @@ def status_page(
     rows = {one.case: _rows(one, (shown or {}).get(one.case)) for one in chapters}
     names = {case: literal((titles or {}).get(case) or case) for case in rows}
     every = [row for case in rows for row in rows[case]]
-    missed, never_ran = ([row for row in every if row.outcome == o] for o in (MISSED, NEVER_RAN))
+    missed, mended, never_ran = (
+        [row for row in every if row.outcome == outcome] for outcome in (MISSED, MENDED, NEVER_RAN)
+    )
     blocks = [
         "# Status of every claim",
         _totals(every),
@@ -54,8 +59,11 @@ def status_page(
         "if there is one. The manual says [what each status means](manual/claims.md).",
         _troubles(chapters),
         "## Missed",
-        "In at least one run, the value did not meet the condition." if missed else "None.",
+        "In at least one run, the result was not what the chapter expects." if missed else "None.",
         _table(missed, names),
+        "## Mended" if mended else "",
+        "A run had a release in which the fault is known to be gone." if mended else "",
+        _table(mended, names),
         "## Never ran",
         "No run had what these need, so they are untested." if never_ran else "None.",
         _table(never_ran, names),
@@ -79,6 +87,7 @@ def _rows(chapter: Chapter, shown: Run | None) -> list[Row]:
         claim = on_the_page.get(id) or others[id]
         if claim["status"] == "not run" and ran:
             claim = claim | {"condition": ran[0]["condition"]}
+        results = {h: one | {"mended_in": claim.get("mended_in")} for h, one in results.items()}
         rows.append(Row(chapter.case, claim, results, id in on_the_page))
     return rows
 
@@ -88,6 +97,7 @@ def _totals(rows: Sequence[Row]) -> str:
     tiles = [
         ("by-chapter", "", len(rows), "claim" if len(rows) == 1 else "claims"),
         ("by-chapter", HELD, counts[HELD], HELD),
+        *([("mended", MENDED, counts[MENDED], MENDED)] if counts[MENDED] else []),
         ("missed", MISSED if counts[MISSED] else "", counts[MISSED], MISSED),
         ("never-ran", "", counts[NEVER_RAN], NEVER_RAN),
     ]
@@ -157,10 +167,12 @@ def _result(result: Any, claim: Any) -> str:
     notes = []
     if result["condition"] != claim["condition"]:
         notes.append(f"expected here: {result['condition']}")
-    if result["status"] != "held" and (on := result["depends_on"]):
+    if mend := mend_of(result):
+        notes.append(f"mended in {mend}; this run has {result['version'] or 'no release of it'}")
+    elif result["status"] != "held" and (on := result["depends_on"]):
         notes.append("depends on the card" if on == "card" else f"depends on the version of {on}")
     small = "".join(f"<br><small>{literal(note)}</small>" for note in notes)
-    return f"{_badge(result['status'])}<br>{literal(measured(result))}{small}"
+    return f"{_badge(status_of(result))}<br>{literal(measured(result))}{small}"
 
 
 def _badge(status: str, count: int | None = None) -> str:

@@ -93,3 +93,39 @@ def test_a_solution_shows_nothing_and_tests_the_check_both_ways(shown):
 def test_a_unit_may_be_a_phrase(shown, value, unit, words):
     claim("it", "It is so.", value, equals(value), unit=unit)
     assert f"Measured: {words}. That is exactly" in shown[0][0]["text/plain"]
+
+
+@pytest.mark.parametrize(
+    ("installed", "with_the_fault", "without"),
+    [
+        ("5.9.0", "held", "not reproduced"),
+        ("5.23.0.dev0", "held", "not reproduced"),
+        ("5.23", "not mended", "mended"),
+        ("5.23.0+cpu", "not mended", "mended"),
+        ("5.100.1", "not mended", "mended"),
+        ("a fork", "held", "not reproduced"),
+        (None, "held", "not reproduced"),
+    ],
+)
+def test_a_known_mend_turns_what_is_expected_round(
+    shown, monkeypatch, installed, with_the_fault, without
+):
+    monkeypatch.setattr("helpers.chapter.claims.version", lambda _: installed)
+    for error, status in ((0.4, with_the_fault), (0.0, without)):
+        claim("x", "It is wrong.", error, at_least(0.1), depends_on="lib", mended_in="5.23.0")
+        heading, _, detail = shown[-1][0]["text/plain"].splitlines()
+        assert heading == f"claim x: {status}"
+        assert "lib 5.23.0" in detail and (installed or "no release") in detail
+
+
+def test_a_claim_that_did_not_run_is_not_mended_by_a_release(shown):
+    claim("x", "X.", 0, equals(1), needs=Need("a GPU", False), depends_on="torch", mended_in="1")
+    assert shown[-1][0]["text/plain"].startswith("claim x: not run")
+
+
+@pytest.mark.parametrize(
+    ("on", "release"), [(None, "5.23"), ("card", "5.23"), ("torch", 5.2), ("torch", ">=5.23")]
+)
+def test_a_mend_needs_a_library_and_a_version(on, release):
+    with pytest.raises(ValueError, match=r"claim x.*mended_in"):
+        claim("x", "X.", 1, equals(1), depends_on=on, mended_in=release)

@@ -38,3 +38,20 @@ def test_only_a_claim_on_the_chapters_page_is_linked_to_its_card():
     assert "not current for 1 of 1" in top and "None." in missed
     assert "Short" in rest and "cell x has changed" in rest
     assert "#claim-new" in rest and "#claim-old" not in rest and "Of old." in rest
+
+
+def test_a_known_mend_is_no_miss_and_a_fault_that_outlives_it_is():
+    record, fresh = run(gone="held", back="held"), run(gone="not reproduced", back="held")
+    for claim in record.claims.values():
+        claim.update(depends_on="lib", version="1.0", mended_in="2.0")
+    for claim in fresh.claims.values():  # it was run before the chapter knew of the mend
+        claim.update(depends_on="lib", version="2.1")
+    top, missed, mended, _, _ = sections([Chapter("one", record, None, fresh)])
+    assert re.findall(r"<b>(\d+)</b> (\w+)", top)[1:4] == [
+        ("0", "held"),
+        ("1", "mended"),
+        ("1", "missed"),
+    ]
+    assert re.findall(r"#claim-(\w+)", missed) == ["back"] and "not mended" in missed
+    assert re.findall(r"#claim-(\w+)", mended) == ["gone"]
+    assert "mended in lib 2.0; this run has 2.1" in mended

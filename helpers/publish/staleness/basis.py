@@ -15,6 +15,7 @@ BYSTANDERS = (
     *(
         "helpers.chapter.recorded:",
         "helpers.chapter.replay:",
+        "helpers.claim_status:",
         *(f"helpers.values:{name}" for name in ("worded", "measured", "_listed", "GAP")),
         "helpers.publish",
         "helpers.usage:",

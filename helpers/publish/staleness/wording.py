@@ -1,4 +1,4 @@
-"""A claim's sentence and unit are wording. They may change without a new measurement."""
+"""A claim's sentence, unit and `mended_in` are wording. They change with no new measurement."""
 
 import ast
 import re
@@ -7,7 +7,7 @@ from typing import Any
 
 from helpers.publish.staleness.syntax import dotted
 
-FIELDS = ("sentence", "unit")
+FIELDS = ("sentence", "unit", "mended_in")
 
 
 def claim_calls(statements: Iterable[ast.AST], names: Collection[str]) -> Iterator[ast.Call]:
@@ -37,11 +37,11 @@ def reworded(claim: dict[str, Any], old: ast.Call, new: ast.Call) -> dict[str, A
     for field in ("id", *FIELDS):
         then, now = (_parts(_argument(call, field)) for call in (old, new))
         pattern = "".join(re.escape(p) if isinstance(p, str) else "(.*?)" for p in then)
-        if not (match := re.fullmatch(pattern, claim[field], re.DOTALL)):
+        if not (match := re.fullmatch(pattern, claim.get(field) or "", re.DOTALL)):
             return None
         gaps = iter(match.groups())
         changes[field] = "".join(p if isinstance(p, str) else next(gaps) for p in now)
-    return claim | changes
+    return claim | changes | {"mended_in": changes["mended_in"] or None}
 
 
 def _argument(call: ast.Call, field: str) -> ast.expr | None:
@@ -53,7 +53,7 @@ def _argument(call: ast.Call, field: str) -> ast.expr | None:
 def _parts(node: ast.expr | None) -> list[Any]:
     """Fixed text, and the expressions that fill the gaps in it."""
     match node:
-        case None:
+        case None | ast.Constant(None):
             return []
         case ast.Constant(str(text)):
             return [text]
