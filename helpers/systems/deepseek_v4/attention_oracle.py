@@ -35,15 +35,18 @@ class AttentionOracle:
         self, hidden: Float32[Tensor, "tokens hidden"], positions: Int[Tensor, " tokens"]
     ) -> tuple[Float32[Tensor, "tokens heads dim"], Float32[Tensor, "tokens hidden"]]:
         """The whole layer: what enters its output projection, and what comes out."""
-        index = torch.arange(len(hidden), device=hidden.device)
-        age = index[:, None] - index
-        mask = torch.where((age >= 0) & (age < self.config.sliding_window), 0.0, -torch.inf)
-        turn = modeling.apply_rotary_pos_emb
-        with mock.patch.object(modeling, "apply_rotary_pos_emb", wraps=turn) as spy:
+        attend, results = modeling.eager_attention_forward, []
+
+        def watched(*arguments: Any, **options: Any) -> Any:
+            results.append(attend(*arguments, **options))
+            return results[-1]
+
+        with mock.patch.object(modeling, "eager_attention_forward", watched):
             out, _ = self.attention(
-                hidden[None], self._tables(hidden, positions), positions[None], mask[None, None]
+                hidden[None], self._tables(hidden, positions), positions[None], self._mask(hidden)
             )
-        return spy.call_args.args[0][0].transpose(0, 1), out[0]  # its last call is the inverse
+        ((o, _),) = results
+        return o[0], out[0]
 
     def project(
         self, o: Float[Tensor, "tokens heads dim"], positions: Int[Tensor, " tokens"]
@@ -56,3 +59,16 @@ class AttentionOracle:
 
     def _tables(self, like: Tensor, positions: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
         return {kind: self.rotary(like, positions[None], kind) for kind in ("main", "compress")}
+
+    def _mask(self, hidden: Float32[Tensor, "tokens hidden"]) -> Tensor | dict[str, Tensor]:
+        """The sliding window. Since 5.26 the layer also takes its compressor's mask, by name."""
+        index = torch.arange(len(hidden), device=hidden.device)
+        age = index[:, None] - index
+        window = torch.where((age >= 0) & (age < self.config.sliding_window), 0.0, -torch.inf)
+        compression_mask = getattr(modeling, "create_compression_mask", None)
+        if compression_mask is None:
+            return window[None, None]
+        return {
+            "sliding_attention": window[None, None],
+            "compression": compression_mask(self.config, hidden[None], attention_mask=None),
+        }
