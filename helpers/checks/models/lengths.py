@@ -16,6 +16,7 @@ SPANS = (
 )
 LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 STEPS = 9  # tokens that are decoded one at a time
+MOST_OTHERS = 67
 FEW = 3  # padding, where the model has no room for more
 # The last crosses 64 and 128, where kernels cut their work without a setting that says so.
 USUAL = ((5, 1), (14, 5), (133, 66))
@@ -58,11 +59,11 @@ def plan_for(config: Any, ordinary: Ids, longest: int, seed: int) -> Plan:
             if span >= STEPS - 1 and 2 * span + 5 <= most:  # and so does each of two pieces
                 sizes.add((2 * span + 5, span + 2))
         elif span + FEW <= room - FEW:
-            missed[name] = f"no sequence went past {span:,} tokens, since longest={longest}"
+            missed[name] = f"no sequence went past {span:,} tokens: raise longest, or check it tiny"
     generator = torch.Generator().manual_seed(seed)
     samples = []
     for length, cut in sorted(sizes):
-        others = min(length - cut, room - length)
+        others = min(length - cut, room - length, MOST_OTHERS)
         picks = torch.randint(len(ordinary), (length + others,), generator=generator)
         samples.append(Sample(*ordinary[picks].split([cut, length - cut, others])))
     return Plan(samples, crossed, missed)

@@ -3,17 +3,22 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from traceback import walk_tb
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from helpers.checks.models import paths
 from helpers.checks.models.routes import Route
 from helpers.checks.models.trials import Mismatch
 from helpers.numerics.divergence.tracing import Call, Trace, Values
 from helpers.numerics.model_run import Run
 from helpers.numerics.tolerance import allowance
 
+AFTER_OTHERS = (paths.left_padded, paths.packed, paths.generated_in_a_batch)
+BEFORE_OTHERS = (paths.followed, paths.right_padded)
+IN_PIECES = (paths.in_pieces, paths.generated_in_a_batch)
 ALL_COLUMNS = 256  # for longer sequences, only a sample of each token's values is kept
 
 
@@ -39,14 +44,12 @@ def first_wrong_module(found: Mismatch, dtype: torch.dtype) -> str:
         for route in routes
     )
     # Halfway, in orders of magnitude, between rounding and the error that reaches the logits.
-    bar = math.sqrt(allowance(dtype, 1) * min(found.error, 1.0)) if found.limit else 0.0
+    error = min(found.error, 1.0)
+    bar = min(math.sqrt(allowance(dtype, 1) * error), error / 4)
     made, given = _by_module(wrong.made), _by_module(wrong.given)
 
     def differs(ours: dict[str, Tensor], theirs: dict[str, list[Tensor]]) -> bool:
-        if not found.limit:  # the same layout, but the neighbours' rows are meant to differ
-            rows = {path: _middle_row(x, found) for path, x in ours.items()}
-        else:
-            rows = {path: _row(x, found.token, length) for path, x in ours.items()}
+        rows = {path: _row(values, found) for path, values in ours.items()}
         gaps = (_gap(row, theirs.get(path, ())) for path, row in rows.items() if row is not None)
         return any(not gap <= bar for gap in gaps)
 
@@ -56,7 +59,7 @@ def first_wrong_module(found: Mismatch, dtype: torch.dtype) -> str:
             if caller and differs(_first_of(right.given[call]), given[call.module]):
                 return f"{_name(caller)}, in its own code before {_name(call).rpartition('.')[2]}"
             return _name(call)
-    return "none of its modules, so what is done to the logits afterwards"
+    return "no one module was found"
 
 
 def _by_module(values: Values) -> dict[str, dict[str, list[Tensor]]]:
@@ -67,14 +70,22 @@ def _by_module(values: Values) -> dict[str, dict[str, list[Tensor]]]:
     return found
 
 
-def _row(values: Tensor, token: int, length: int) -> Float[Tensor, " width"] | None:
-    """The token's values, if the tensor has a row of features for each token."""
-    by_token = values.shape[:-1] in ((length,), (1, length), (length, 1))
-    return values.flatten(0, -2)[token] if by_token and values.is_floating_point() else None
-
-
-def _middle_row(values: Tensor, found: Mismatch) -> Float[Tensor, " width"] | None:
-    return None
+def _row(values: Tensor, found: Mismatch) -> Float[Tensor, " width"] | None:
+    """The bad token's values on the expected route, if the tensor has a row for each token."""
+    route = found.expected
+    place, length = found.token, len(route.sample.ids)
+    if route.path in AFTER_OTHERS:
+        place, length = place + len(route.sample.other), length + len(route.sample.other)
+    elif route.path in BEFORE_OTHERS:
+        length += len(route.sample.other)
+    if values.ndim not in (2, 3) or not values.is_floating_point():
+        return None
+    if values.shape[:-1] in ((length,), (1, length), (length, 1)):
+        return values.flatten(0, -2)[place]
+    if values.shape[:-1] == (3, length):
+        return values[1, place]
+    # A run in pieces has other tokens at each call. Their last comes after the bad one, or is it.
+    return values[len(values) // 2, -1] if route.path in IN_PIECES and values.ndim == 3 else None
 
 
 def _gap(row: Float[Tensor, " width"], among: Iterable[Tensor]) -> float:
@@ -92,3 +103,10 @@ def _first_of(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _name(call: Call) -> str:
     return call.module.removeprefix("inside").lstrip(".") or "the model itself"
+
+
+def module_that_raised(error: Exception, model: nn.Module) -> str:
+    """The innermost of the model's modules in the error's traceback."""
+    names = {id(module): name for name, module in model.named_modules()}
+    owners = (id(frame.f_locals.get("self")) for frame, _ in walk_tb(error.__traceback__))
+    return next((names[o] for o in reversed(list(owners)) if o in names), "") or "the model itself"

@@ -16,10 +16,6 @@ Ids = Int[Tensor, " tokens"]
 Logits = Float[Tensor, "tokens vocabulary"]
 
 
-class Refused(Exception):
-    """The model does not offer this path."""
-
-
 def alone(model: Any, ids: Ids) -> Logits:
     return model(input_ids=ids[None], use_cache=False).logits[0]
 
@@ -82,11 +78,12 @@ def cache_of(result: Any) -> dict[str, Any]:
     for name in ("past_key_values", "cache_params", "state", "mems", "past_buckets_states"):
         if result.get(name) is not None:
             return {name: result[name]}
-    raise Refused("its forward pass returns no cache")
+    raise NotImplementedError("its forward pass returns no cache")
 
 
 def fed(model: Any, pieces: list[Ids]) -> Logits:
-    logits, cache = [], dict[str, Any]()
+    logits = []
+    cache: dict[str, Any] = {}
     for piece in pieces:
         result = model(input_ids=piece[None], use_cache=True, **cache)
         cache = cache_of(result)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from helpers.checks.models import paths
 from helpers.checks.models.lengths import Sample
-from helpers.checks.models.paths import Logits, Refused
+from helpers.checks.models.paths import Logits
 from helpers.checks.models.untouched import Snapshot
 
 ONE_STEP = (paths.prefilled_in_chunks, paths.after_a_prefix, paths.in_chunks_after_a_prefix)
@@ -49,7 +49,7 @@ class Route(NamedTuple):
         if self.attention:
             self.candidate.inner.set_attn_implementation(self.attention)
             if attention_of(self.candidate.inner) != self.attention:
-                raise Refused("it cannot change its attention implementation once it is built")
+                raise NotImplementedError("it cannot change its attention once it is built")
         return self.path(self.candidate.model, **self.arguments()).clone()
 
     @property

@@ -30,6 +30,7 @@ class Mismatch(NamedTuple):
         error: The relative error of the worst token.
         text: The error and its limit, in words.
         limit: The error that rounding explains. It is 0 for routes that have the same shapes.
+        largest: The largest difference of two logits.
     """
 
     actual: Route
@@ -38,6 +39,7 @@ class Mismatch(NamedTuple):
     error: float
     text: str
     limit: float
+    largest: float
 
 
 class Referee:
@@ -65,10 +67,10 @@ class Referee:
             self.notes |= dict.fromkeys(["a near-tie fell the other way"] if judge.notes else [])
             return None
         if got.shape != wanted[-due:].shape:
-            return Mismatch(actual, expected, first, math.inf, excess.text, judge.loosest)
-        errors = distance(got, wanted[-due:], self.dtype).local
-        token = first + excess.row
-        return Mismatch(actual, expected, token, float(errors.max()), excess.text, judge.loosest)
+            return Mismatch(actual, expected, first, math.inf, excess.text, judge.loosest, 0.0)
+        error = float(distance(got, wanted[-due:], self.dtype).local.max())
+        token, largest = first + excess.row, _largest(got, wanted[-due:])
+        return Mismatch(actual, expected, token, error, excess.text, judge.loosest, largest)
 
     def leak(self, route: Route, others: Ids) -> Mismatch | None:
         """Replace `other` and keep every shape. Only a router's rounding may then change a bit."""
@@ -86,7 +88,8 @@ class Referee:
         error = float(distance(after[0], before[0]).local.max())
         text = f"other tokens' values change the logits by {error:.2g}, with every shape the same"
         token = len(route.sample.ids) - len(after[0]) + found.token
-        return Mismatch(route.on(route.sample._replace(other=others)), route, token, error, text, 0)
+        changed = route.on(route.sample._replace(other=others))
+        return Mismatch(changed, route, token, error, text, 0.0, _largest(after[0], before[0]))
 
     def smallest(self, found: Mismatch) -> Mismatch:
         """Cut with a quick test, and then judge the result in full."""
@@ -124,3 +127,7 @@ def cut_down(route: Route, fails: Callable[[Sample], bool]) -> Sample:
 
     calls = min(MOST_CALLS, 4 + MOST_TOKENS // len(sample.ids))
     return sample_of(shrink(whole_and_failing, parts, max_calls=10 * MOST_CALLS))
+
+
+def _largest(got: Logits, wanted: Logits) -> float:
+    return float((got.float() - wanted.float()).nan_to_num(0, 0, 0).abs().max())

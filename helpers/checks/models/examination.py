@@ -1,0 +1,169 @@
+"""Run each path on each sample, and keep what was found, what passed and what was refused."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import torch
+
+from helpers.checks.models import paths
+from helpers.checks.models.catalogue import ATTENTION, NON_FINITE, PATHS, UNDER_EACH_ATTENTION
+from helpers.checks.models.lengths import Sample
+from helpers.checks.models.locating import first_wrong_module, module_that_raised
+from helpers.checks.models.model_report import Disagreement
+from helpers.checks.models.paths import Logits
+from helpers.checks.models.routes import Candidate, Route
+from helpers.checks.models.scripts import script_for
+from helpers.checks.models.trials import Mismatch, Referee
+from helpers.numerics.nonfinite import first_nonfinite
+from helpers.numerics.rounding.judging import BLIND
+from helpers.numerics.tolerance import first_bad_row
+
+REFUSALS = (NotImplementedError, ValueError, ImportError, MemoryError, torch.OutOfMemoryError)
+LONGEST_SEALED = 140  # tokens; the test for equal bits needs two more runs
+LONGEST_REASON = 160
+
+Pair = tuple[Route, Route]
+
+
+class Examination:
+    """The experiments on one model.
+
+    Args:
+        build: Code that makes the model, for the scripts.
+
+    Attributes:
+        evidence: What was found, by path.
+        reasons: Why a path, or a part of it, was not compared.
+        passed: The paths that agreed.
+    """
+
+    def __init__(
+        self, candidate: Candidate, samples: list[Sample], dtype: torch.dtype, build: str
+    ) -> None:
+        self.candidate, self.samples, self.build = candidate, samples, build
+        self.referee = Referee(dtype)
+        self.evidence: dict[str, Disagreement] = {}
+        self.reasons: dict[str, str] = {}
+        self.passed: dict[str, None] = {}
+        self._plain: dict[tuple[Callable[..., Logits], int], Logits] = {}
+
+    def full_passes(self) -> None:
+        """Keep the samples whose plain logits are finite, since all else is held against those."""
+        for count, sample in enumerate(self.samples):
+            route = Route(self.candidate, paths.alone, sample)
+            try:
+                token = first_bad_row(self._expected(route))
+            except Exception as error:
+                self.reasons[f"{len(sample.ids):,} tokens or more"] = reason_for(error)
+            else:
+                if token is None:
+                    continue
+                self._not_finite(route, token)
+            self.samples = self.samples[:count]
+            return
+
+    def path(self, name: str) -> None:
+        path, candidate = PATHS[name], self.candidate
+        if path.run is paths.packed and not candidate.positions:
+            self.reasons[name] = "it takes no position_ids, so it cannot be told of a boundary"
+            return
+        # Some models count their positions from 2, unless they are given them.
+        given_positions = candidate.positions and path.run in (paths.left_padded, paths.packed)
+        plain = paths.numbered if given_positions else paths.alone
+        samples = [sample.with_few_steps() if path.stepwise else sample for sample in self.samples]
+        pairs = [(Route(candidate, path.run, s), Route(candidate, plain, s)) for s in samples]
+        self._hold(name, path.does, pairs, path.sealed)
+
+    def attention(self, first: str, other: str) -> None:
+        """Hold one implementation against another, on each path that the first can run."""
+        routes = [
+            Route(self.candidate, path, sample, first)
+            for path in UNDER_EACH_ATTENTION
+            for sample in self.samples
+        ]
+        pairs = [(route._replace(attention=other), route) for route in routes]
+        self._hold(ATTENTION, f"{other} attention against {first}", pairs, False)
+
+    def _hold(self, name: str, does: str, pairs: Iterable[Pair], sealed: bool) -> None:
+        """Stop at the first pair that disagrees."""
+        accepted: set[Callable[..., Logits]] = set()
+        failures: list[tuple[Route, Exception]] = []
+        for actual, expected in pairs:
+            try:
+                wanted = self._expected(expected)
+            except Exception as error:
+                if name != ATTENTION or not accepted:  # otherwise another path reports it
+                    self.reasons.setdefault(name, reason_for(error))
+                continue
+            try:
+                found = self.referee.compare(actual, actual(), expected, wanted)
+                if not found and sealed and len(wanted) <= LONGEST_SEALED:
+                    found = self.referee.leak(actual, self._others(actual.sample))
+            except Exception as error:
+                failures.append((actual, error))
+                continue
+            if found:
+                return self._found(name, does, self.referee.smallest(found))
+            if self.referee.loosest >= BLIND:
+                self.reasons[name] = f"in {self.referee.dtype}, rounding could hide any error"
+            else:
+                accepted.add(actual.path)
+        for route, failure in failures:
+            if route.path in accepted and not isinstance(failure, REFUSALS):
+                return self._crashed(name, does, route, failure)
+            where = f"at {len(route.sample.ids):,} tokens, " * bool(accepted)
+            where = f"with {route.attention}, " * (name == ATTENTION) + where
+            self.reasons.setdefault(name, where + reason_for(failure))
+        if accepted:
+            self.passed[name] = None
+
+    def _expected(self, route: Route) -> Logits:
+        if route.attention:
+            return route()
+        key = route.path, id(route.sample.other)  # a sample keeps this when it is cut elsewhere
+        if key not in self._plain:
+            self._plain[key] = route()
+        return self._plain[key]
+
+    def _others(self, sample: Sample) -> paths.Ids:
+        """Ordinary tokens, of which none is the one that `other` has in its place."""
+        pool = torch.cat([s.ids for s in self.samples]).unique()
+        return pool[(torch.searchsorted(pool, sample.other, right=True) + 1) % len(pool)]
+
+    def _found(self, name: str, does: str, found: Mismatch) -> None:
+        module = "it could not be watched"
+        with suppress(Exception):
+            module = first_wrong_module(found, self.referee.dtype)
+        script = script_for(self.build, found.actual, found.expected, found.largest)
+        length = len(found.actual.sample.ids)
+        self._keep(
+            Disagreement(name, does, length, found.token, module, found.error, found.text, script)
+        )
+
+    def _crashed(self, name: str, does: str, route: Route, error: Exception) -> None:
+        seen = f"{reason_for(error)}, although it accepts other lengths"
+        module = module_that_raised(error, self.candidate.inner)
+        script, length = script_for(self.build, route, None), len(route.sample.ids)
+        self._keep(Disagreement(name, does, length, 0, module, math.inf, seen, script))
+
+    def _not_finite(self, route: Route, token: int) -> None:
+        ids, inner = route.sample.ids, self.candidate.inner
+        origin = None
+        with suppress(Exception):
+            origin = first_nonfinite(inner, kwargs={"input_ids": ids[None], "use_cache": False})
+        module = origin.module or "the model itself" if origin else "it could not be watched"
+        seen = f"NaN or infinity, from {origin.operation}" if origin else "NaN or infinity"
+        script, does = script_for(self.build, route, None), "one plain forward pass"
+        self._keep(Disagreement(NON_FINITE, does, len(ids), token, module, math.inf, seen, script))
+
+    def _keep(self, found: Disagreement) -> None:
+        self.evidence.setdefault(found.name, found)
+        self.passed.pop(found.name, None)
+        self.reasons.pop(found.name, None)
+
+
+def reason_for(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    text = text if len(text) <= LONGEST_REASON else f"{text[:LONGEST_REASON]}..."
+    return f"it raises {type(error).__name__}: {text}"
