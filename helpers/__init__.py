@@ -12,6 +12,8 @@ from helpers import aliases, usage
 if TYPE_CHECKING:
     from helpers.checkpoints.weights import load_weight
     from helpers.checks.decode import check_decode
+    from helpers.checks.models.consistency import check_model
+    from helpers.checks.models.tiny import tiny_model
     from helpers.numerics.comparison import compare
     from helpers.numerics.diagnosis.experiments import diagnose
     from helpers.numerics.divergence.search import first_divergence
@@ -22,23 +24,27 @@ if TYPE_CHECKING:
 __all__ = [
     "benchmark",
     "check_decode",
+    "check_model",
     "compare",
     "diagnose",
     "first_divergence",
     "first_nonfinite",
     "load_weight",
     "shrink",
+    "tiny_model",
 ]
 
 _HOMES = {
     "benchmark": "performance.benchmarking",
     "check_decode": "checks.decode",
+    "check_model": "checks.models.consistency",
     "compare": "numerics.comparison",
     "diagnose": "numerics.diagnosis",
     "first_divergence": "numerics.divergence",
     "first_nonfinite": "numerics.nonfinite",
     "load_weight": "checkpoints.weights",
     "shrink": "numerics.shrinking",
+    "tiny_model": "checks.models.tiny",
 }
 
 usage.watch_if_asked()

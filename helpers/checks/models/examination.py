@@ -15,13 +15,13 @@ from helpers.checks.models.paths import Logits
 from helpers.checks.models.routes import Candidate, Route
 from helpers.checks.models.scripts import script_for
 from helpers.checks.models.trials import Mismatch, Referee
+from helpers.errors import in_short
 from helpers.numerics.nonfinite import first_nonfinite
 from helpers.numerics.rounding.judging import BLIND
 from helpers.numerics.tolerance import first_bad_row
 
 REFUSALS = (NotImplementedError, ValueError, ImportError, MemoryError, torch.OutOfMemoryError)
 LONGEST_SEALED = 140  # tokens; the test for equal bits needs two more runs
-LONGEST_REASON = 160
 
 Pair = tuple[Route, Route]
 
@@ -164,6 +164,4 @@ class Examination:
 
 
 def reason_for(error: Exception) -> str:
-    text = " ".join(str(error).split())
-    text = text if len(text) <= LONGEST_REASON else f"{text[:LONGEST_REASON]}..."
-    return f"it raises {type(error).__name__}: {text}"
+    return f"it raises {in_short(error)}"
