@@ -1,5 +1,6 @@
 """Find the configuration that a name stands for."""
 
+import copy
 import difflib
 import os
 from pathlib import Path
@@ -13,12 +14,27 @@ from helpers.errors import InputError, in_short
 
 ARCHITECTURES = tuple(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
+_SECTIONED = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [22, 22, 20]}
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+_INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
 # Where a class's defaults are no working model, or leave out the layers that it is known for.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _SECTIONED}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts": 1},
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128},
     "lfm2": {"full_attn_idxs": [1]},
     "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "xmod": {"default_language": "en_XX"},
 }
 
 
@@ -30,7 +46,7 @@ def config_of(source: str | os.PathLike[str] | PreTrainedConfig) -> PreTrainedCo
     try:
         with quiet():
             if is_architecture(name):
-                return AutoConfig.for_model(name, **DEFAULTS.get(name, {}))
+                return AutoConfig.for_model(name, **copy.deepcopy(DEFAULTS.get(name, {})))
             return AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         close = difflib.get_close_matches(name, ARCHITECTURES) if "/" not in name else []

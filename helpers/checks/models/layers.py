@@ -42,6 +42,8 @@ def with_few_layers(settings: Settings) -> Settings:
             new[name] = sum(layer >= total - value for layer in kept)
         elif name in PERIODS or name in OTHER_COUNTS:
             new[name] = min(value, PERIODS.get(name, FEWEST))
+    if new.get("ple_layer_ids"):  # counted from 1
+        new["ple_layer_ids"] = [1]
     if "moe_layer_end_index" in new:
         new["moe_layer_end_index"] = len(kept) - 1
     if "attention_types" in new:  # GPT-Neo states its layers twice
@@ -61,7 +63,9 @@ def _one_of_each_kind(settings: Settings, lists: list[str], total: int) -> list[
         kind += [layer in settings[name] for name in NUMBERS if settings.get(name)]
         kind += [layer < settings[name] for name in FIRST[:2] + FIRST[3:] if settings.get(name)]
         kind += [layer >= total - (settings.get(LAST) or 0)]
-        first_of.setdefault(repr(kind), layer)
+        # Hybrid layers share their weights, which takes two.
+        again = "hybrid" in kind and repr([*kind, False]) in first_of
+        first_of.setdefault(repr([*kind, again]), layer)
     kept = list(first_of.values())[:MOST]
     spare = [layer for layer in range(total) if layer not in kept]
     return sorted(kept + spare[: max(0, FEWEST - len(kept))])

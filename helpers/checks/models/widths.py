@@ -18,7 +18,7 @@ EXACTLY = {
     r"(qk_nope_|v_|swa_|index_|indexer_|global_|linear_(key_|value_)?)?head_dim": HEAD,
     r"d_head|dim_head|kv_channels|attention_head_size|query_pre_attn_scalar": HEAD,
     r"hidden_size|d_model|n_embd|emb_dim|(in|out)put_embedding_size|embedding_(size|dim)": HIDDEN,
-    r"word_embed_proj_dim|lru_width|attention_hidden_size|ple_embed_dim|hidden_size_global": HIDDEN,
+    r"word_embed_proj_dim|lru_width|ple_embed_dim|hidden_size_global": HIDDEN,
     r"(out|backbone)_hidden_size|projector_(in|out)put_dim|(shape|pronunciation)_embed_dim": HIDDEN,
     r"(decoder_|unpadded_)?vocab_size(_per_layer_input)?": VOCABULARY,
 }
@@ -44,7 +44,11 @@ MAMBA_HEADS = {
     "n_mamba_heads": "mamba_headdim",
     "num_heads": "head_dim",
 }
-DROPPED = ("quantization_config", "auto_map", "dtype", "suppress_tokens", "begin_suppress_tokens")
+DROPPED = (
+    *("quantization_config", "auto_map", "dtype", "suppress_tokens", "begin_suppress_tokens"),
+    *("_name_or_path", "output_attentions", "attention_hidden_size", "attention_head_dim"),
+)
+CAP = 4.0  # a soft cap of 50 would hardly touch a tiny model's scores
 
 
 def small_settings(settings: Settings, heads: int = 0) -> Settings:
@@ -61,6 +65,10 @@ def small_settings(settings: Settings, heads: int = 0) -> Settings:
 
 
 def _small(name: str, value: Any, heads: int) -> Any:
+    if name == "axial_pos_embds_dim":
+        return [HIDDEN // 2] * 2
+    if name == "attn_logit_softcapping" and value:
+        return min(value, CAP)
     if isinstance(value, list):
         return [_small(name, item, heads) for item in value]
     if isinstance(value, Mapping) and name == "compress_rates":
@@ -101,10 +109,15 @@ def _rotary(old: Settings, new: Settings) -> Settings:
     """Lists that have an entry for each rotary frequency."""
     if new.get("qk_rope_head_dim") and old.get("head_dim") == old["qk_rope_head_dim"]:
         return {"head_dim": new["qk_rope_head_dim"]}
-    rope = dict(new.get("rope_parameters") or {})
+    rope = new.get("rope_parameters")
+    return {"rope_parameters": _fewer_frequencies(rope)} if rope else {}
+
+
+def _fewer_frequencies(rope: Settings) -> Settings:
+    rope = {k: _fewer_frequencies(v) if isinstance(v, dict) else v for k, v in rope.items()}
     pairs = int(HEAD * (rope.get("partial_rotary_factor") or 1)) // 2
     for name in {"short_factor", "long_factor"} & rope.keys():
         rope[name] = rope[name][:pairs]
     if sections := rope.get("mrope_section"):
         rope["mrope_section"] = [len(range(i, pairs, len(sections))) for i in range(len(sections))]
-    return {"rope_parameters": rope} if rope else {}
+    return rope
