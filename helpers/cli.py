@@ -13,6 +13,7 @@ from typing import NoReturn
 from helpers.errors import Failure, InputError, one_line
 
 TENSORS = "checkpoints.tensor_commands"
+MODELS = "checks.models.model_command"
 
 
 class Parser(argparse.ArgumentParser):
@@ -115,6 +116,24 @@ def parser() -> Parser:
         default=os.environ.get("MAX_JOBS") or None,
         help="compilers at a time; default: MAX_JOBS, or what cores and memory allow",
     )
+
+    check = command("check", "hold a causal language model against itself", MODELS)
+    check.add_argument("model", metavar="MODEL", help="a folder or a hub id")
+    check.add_argument(
+        "--tiny",
+        action="store_true",
+        help="shrink it, and seed its weights; MODEL may then be an architecture, such as gemma2",
+    )
+    check.add_argument("--paths", metavar="A,B", help="the paths to try; default: the usual ones")
+    check.add_argument("--attention", metavar="A,B", help="implementations to hold against eager")
+    check.add_argument(
+        "--dtype", choices=("float32", "bfloat16", "float16"), help="to run in; default: float32"
+    )
+    check.add_argument("--device", help="such as cuda; default: cpu")
+    check.add_argument("--longest", type=count, metavar="N", help="the most tokens in a sequence")
+    check.add_argument("--seed", type=int, default=0, help="for the tokens and tiny weights")
+    check.add_argument("--script", type=Path, metavar="FILE", help="save the first fault's script")
+    check.add_argument("--json", action="store_true", help="print every finding, as JSON")
 
     audit = command("audit", "say what a checkpoint holds, and what is wrong", TENSORS)
     audit.add_argument("folder", type=Path, metavar="DIR")

@@ -32,6 +32,7 @@ def check_model(
     paths: Collection[str] = DEFAULT,
     attention: Collection[str] | None = None,
     dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
     longest: int | None = None,
     seed: int = 0,
 ) -> ModelCheck:
@@ -44,7 +45,9 @@ def check_model(
         paths: Which paths to try.
         attention: The implementations to hold against eager. By default, those that the model
             supports and that run on its device without compiling.
-        dtype: The precision to judge by, if it is not that of the model's matrix products.
+        dtype: For a model that is loaded or shrunk here, the dtype to run in; by default float32.
+            For your own, the precision to judge by, if it is not that of its matrix products.
+        device: Where to put a model that is loaded or shrunk here. Your own stays where it is.
         longest: The most tokens in a sequence. A window beyond it is reported as skipped.
         seed: For the tokens, and for a tiny model's weights.
 
@@ -52,7 +55,7 @@ def check_model(
         ValueError: If this is no causal language model, or if nothing could be compared.
     """
     names = _checked(paths, dtype, longest)
-    model, inner, build = obtain(model, tiny, seed)
+    model, inner, build = obtain(model, tiny, seed, dtype, device)
     with borrowed(model) as snapshot:
         candidate, plan, found_dtype, notes = _prepare(model, inner, snapshot, longest, seed)
         own = attention_of(inner)
@@ -107,7 +110,9 @@ def _prepare(
         with snapshot:
             logits = ways.alone(model, ids)
     except Exception as error:
-        raise InputError(f"nothing could be compared: on a plain pass, {reason_for(error)}") from error
+        raise InputError(
+            f"nothing could be compared: on a plain pass, {reason_for(error)}"
+        ) from error
     if logits.ndim != 2 or len(logits) != len(ids):
         raise InputError(f"for {len(ids)} tokens, its logits have the shape {list(logits.shape)}")
     dtype, note = working_dtype([logits], lambda: ways.alone(model, ids))

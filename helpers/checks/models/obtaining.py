@@ -16,6 +16,7 @@ from helpers.errors import InputError, in_short
 from helpers.numerics.report import some_of
 
 Source = nn.Module | PreTrainedConfig | str | os.PathLike[str]
+Device = torch.device | str
 
 
 class Obtained(NamedTuple):
@@ -26,25 +27,44 @@ class Obtained(NamedTuple):
     build: str
 
 
-def obtain(source: Source, tiny: bool, seed: int) -> Obtained:
+def obtain(
+    source: Source, tiny: bool, seed: int, dtype: torch.dtype | None, device: Device | None
+) -> Obtained:
     if not isinstance(source, nn.Module | PreTrainedConfig | str | os.PathLike):
         raise InputError(f"expected a model, a folder or a hub id, not {type(source).__name__}")
+    if isinstance(source, nn.Module) and not tiny:
+        if device is not None:
+            raise InputError("device is for a model that is loaded or shrunk; move yours yourself")
+        return Obtained(source, _usable(_inside(source)), _model_code(_inside(source)))
+    place, dtype = _available(device or "cpu"), dtype or torch.float32
     if tiny:
-        source = _inside(source).config if isinstance(source, nn.Module) else source
-        model = tiny_model(source, seed)
-        if isinstance(source, PreTrainedConfig):
-            lines = [*_config_code(source), f"model = tiny_model(config, seed={seed})"]
-        else:
-            lines = [f"model = tiny_model({os.fspath(source)!r}, seed={seed})"]
-        return Obtained(model, model, "\n".join(["from helpers import tiny_model", *lines]))
-    if isinstance(source, PreTrainedConfig):
+        config = _inside(source).config if isinstance(source, nn.Module) else source
+        return _shrunk(config, seed, dtype, place)
+    if isinstance(source, nn.Module | PreTrainedConfig):
         raise InputError("a configuration has no weights: pass tiny=True, or a model")
-    model = source if isinstance(source, nn.Module) else load(source)
-    inner = _inside(model)
-    return Obtained(model, inner, _model_code(inner))
+    model = _usable(_load(source, dtype).to(place))
+    return Obtained(model, model, _model_code(model))
 
 
-def load(name: str | os.PathLike[str], dtype: torch.dtype | str = torch.float32) -> Any:
+def _shrunk(source: Any, seed: int, dtype: torch.dtype, device: torch.device) -> Obtained:
+    model = _usable(tiny_model(source, seed, dtype).to(device))
+    options = f"seed={seed}" + f", dtype={dtype}" * (dtype != torch.float32)
+    lines = ["from helpers import tiny_model"]
+    if isinstance(source, PreTrainedConfig):
+        lines += [*_config_code(source), f"model = tiny_model(config, {options})"]
+    else:
+        lines += [f"model = tiny_model({os.fspath(source)!r}, {options})"]
+    return Obtained(model, model, "\n".join(lines) + _moved(model))
+
+
+def _available(device: Device) -> torch.device:
+    try:
+        return torch.zeros(1, device=device).clone().device
+    except Exception as error:
+        raise InputError(f"the device {device} cannot be used: {in_short(error)}") from error
+
+
+def _load(name: str | os.PathLike[str], dtype: torch.dtype) -> Any:
     """A checkpoint's own code is never run, and one that lacks weights is refused."""
     options = {"dtype": dtype, "trust_remote_code": False, "output_loading_info": True}
     config_of(name)
@@ -64,6 +84,10 @@ def _inside(model: nn.Module) -> Any:
     if inner is None:
         why = "is no transformers model; check_decode and diagnose take any function"
         raise InputError(f"{type(model).__name__} {why}")
+    return inner
+
+
+def _usable(inner: Any) -> Any:
     if inner.config.is_encoder_decoder:
         raise InputError(f"{type(inner).__name__} has an encoder, so it is no causal model")
     if not inner.can_generate():
@@ -83,8 +107,11 @@ def _model_code(model: Any) -> str:
         lines += [*_config_code(model.config), "# Other weights. To use yours, set `model` first."]
         lines += ["torch.manual_seed(0)"]
         make = f"from_config(config, {options})"
-    moved = f".to({str(model.device)!r})" * (model.device.type != "cpu")
-    return "\n".join([*lines, f"model = AutoModelForCausalLM.{make}{moved}"])
+    return "\n".join([*lines, f"model = AutoModelForCausalLM.{make}{_moved(model)}"])
+
+
+def _moved(model: Any) -> str:
+    return f".to({str(model.device)!r})" * (model.device.type != "cpu")
 
 
 def _config_code(config: PreTrainedConfig) -> list[str]:

@@ -20,8 +20,13 @@ SPREAD = 0.15  # about 1 / sqrt(width). At the usual 0.02, attention is too even
 NOISE = 0.1
 
 
-def tiny_model(source: str | os.PathLike[str] | PreTrainedConfig, seed: int = 0, **changes: Any) -> Any:
-    """A model 64 wide, with one layer of each kind and windows of 8, in float32 on the CPU.
+def tiny_model(
+    source: str | os.PathLike[str] | PreTrainedConfig,
+    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
+    **changes: Any,
+) -> Any:
+    """A model 64 wide, with one layer of each kind and windows of 8, on the CPU.
 
     Args:
         source: An architecture's name such as "gemma2", a configuration, a folder or a hub id.
@@ -34,15 +39,15 @@ def tiny_model(source: str | os.PathLike[str] | PreTrainedConfig, seed: int = 0,
     for one in [config] + [text] * (type(text) is not type(config)):
         try:
             with quiet():
-                return _seeded(type(one)(**small_settings(one.to_dict()) | changes), seed)
+                return _seeded(type(one)(**small_settings(one.to_dict()) | changes), seed, dtype)
         except Exception as error:  # a model of several media may still have its text part built
             failure = error
     raise InputError(f"no tiny {config.model_type} can be built: {in_short(failure)}") from failure
 
 
-def _seeded(config: PreTrainedConfig, seed: int) -> nn.Module:
+def _seeded(config: PreTrainedConfig, seed: int, dtype: torch.dtype) -> nn.Module:
     def build() -> Any:
-        options = {"dtype": torch.float32, "trust_remote_code": False}
+        options = {"dtype": dtype, "trust_remote_code": False}
         return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
 
     with torch.random.fork_rng([]), torch.no_grad():
