@@ -17,7 +17,7 @@ Select = Callable[[Tensor], Tensor]
 
 
 class State:
-    """A model's buffers, submodules and attributes. Another object that it changes is not copied."""
+    """A model's buffers, submodules and attributes. A list or other object in it is not copied."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]

@@ -3,6 +3,7 @@
 import copy
 import difflib
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +44,19 @@ def config_of(source: str | os.PathLike[str] | PreTrainedConfig) -> PreTrainedCo
     if isinstance(source, PreTrainedConfig):
         return source
     name = os.fspath(source)
+    if not is_architecture(name):
+        _require_file(name)
     try:
         with quiet():
             if is_architecture(name):
                 return AutoConfig.for_model(name, **copy.deepcopy(DEFAULTS.get(name, {})))
             return AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
+        if "trust_remote_code" in str(error):
+            advice = "load it yourself, if you trust it, and pass the model to check_model"
+            raise InputError(
+                f"{name}: needs code of its own, which is not run; {advice}"
+            ) from error
         close = difflib.get_close_matches(name, ARCHITECTURES) if "/" not in name else []
         hint = f" Architectures with a like name: {', '.join(close)}" * bool(close)
         raise InputError(f"{name}: no configuration was read: {in_short(error)}{hint}") from error
@@ -56,3 +64,12 @@ def config_of(source: str | os.PathLike[str] | PreTrainedConfig) -> PreTrainedCo
 
 def is_architecture(name: str) -> bool:
     return name in ARCHITECTURES and not Path(name, "config.json").exists()
+
+
+def _require_file(name: str) -> None:
+    """A path that cannot be a hub id is never looked up there."""
+    if Path(name).is_dir():
+        if not Path(name, "config.json").is_file():
+            raise InputError(f"{name}: has no config.json")
+    elif not (Path(name).exists() or re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)):
+        raise InputError(f"{name}: there is no such folder, and it is no hub id")

@@ -86,8 +86,9 @@ def check_model(
 
 def _checked(paths: Collection[str], dtype: torch.dtype | None, longest: int | None) -> list[str]:
     names = {paths} if isinstance(paths, str) else set(paths)
-    if unknown := sorted(names - set(NAMES)) or not names and [None]:
-        raise InputError(f"no path is called {unknown[0]!r}; choose from {', '.join(NAMES)}")
+    if (unknown := sorted(names - set(NAMES))) or not names:
+        wrong = f"no path is called {unknown[0]!r}" if unknown else "no path was given"
+        raise InputError(f"{wrong}; choose from {', '.join(NAMES)}")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise InputError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
     if longest is not None and longest < SHORTEST:
@@ -115,6 +116,8 @@ def _prepare(
         ) from error
     if logits.ndim != 2 or len(logits) != len(ids):
         raise InputError(f"for {len(ids)} tokens, its logits have the shape {list(logits.shape)}")
+    if (logits == logits[0]).all():
+        raise InputError("nothing could be compared: its logits are the same for every token")
     dtype, note = working_dtype([logits], lambda: ways.alone(model, ids))
     dtype = coarsest([dtype, torch.float32])  # transformers takes norms and angles in float32
     if dtype == torch.float32 and logits.is_cuda and torch.backends.cuda.matmul.allow_tf32:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from helpers.checks.models.configurations import config_of
+from helpers.checks.models.configurations import config_of, is_architecture
 from helpers.checks.models.routes import attention_of
 from helpers.checks.models.tiny import tiny_model
 from helpers.checks.models.untouched import quiet
@@ -17,6 +17,7 @@ from helpers.numerics.report import some_of
 
 Source = nn.Module | PreTrainedConfig | str | os.PathLike[str]
 Device = torch.device | str
+HUB_IDS_TOO = ("gpt2", "openai-gpt", "ctrl")
 
 
 class Obtained(NamedTuple):
@@ -67,12 +68,14 @@ def _available(device: Device) -> torch.device:
 def _load(name: str | os.PathLike[str], dtype: torch.dtype) -> Any:
     """A checkpoint's own code is never run, and one that lacks weights is refused."""
     options = {"dtype": dtype, "trust_remote_code": False, "output_loading_info": True}
+    if is_architecture(os.fspath(name)) and name not in HUB_IDS_TOO:
+        raise InputError(f"{name}: is an architecture, with no weights; use --tiny, or tiny=True")
     config_of(name)
     try:
         with quiet():
             model, loading = AutoModelForCausalLM.from_pretrained(os.fspath(name), **options)
     except Exception as error:
-        hint = "The tiny option needs only its configuration"
+        hint = "(with --tiny, or tiny=True, only its configuration is read)"
         raise InputError(f"{name}: no model was loaded: {in_short(error)} {hint}") from error
     if missing := sorted(loading["missing_keys"]):
         raise InputError(f"{name}: as a causal language model, it lacks {some_of(missing)}")
