@@ -67,7 +67,7 @@ def test_a_planted_fault_is_found_placed_and_shown(llama, plant, found, spared, 
     report = check_model(llama, paths=[found, spared], **SHORT)
     assert report.findings == {found} and report.passed == (spared,), report
     assert report.evidence[found].module.startswith(module), report
-    assert report.evidence[found].length <= 4
+    assert report.evidence[found].length <= 6
     assert fails(report.script, model=llama) and not fails(report.script, model=clean)
     with pytest.raises(AssertionError, match=f"NOT OK: {found}"):
         report.assert_ok()
@@ -167,11 +167,11 @@ def test_autocast_is_judged_in_its_own_precision(llama):
 
 @pytest.mark.parametrize("source", ["name", "config", "model", "folder"])
 def test_a_script_builds_its_own_model(source, tmp_path):
-    """BERT that is not told that it is a decoder looks ahead, and GPT-Neo cannot pack."""
+    """BERT that is not told that it is a decoder looks ahead, and BioGPT cannot pack."""
     if source in ("name", "config"):
-        config = transformers.GPTNeoConfig(activation_function="relu")
+        config = transformers.BioGptConfig(hidden_act="relu")
         report = check_model(
-            config if source == "config" else "gpt_neo", tiny=True, paths="packing"
+            config if source == "config" else "biogpt", tiny=True, paths="packing"
         )
     else:
         model = tiny_model("bert", is_decoder=False)

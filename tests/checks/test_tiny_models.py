@@ -66,7 +66,7 @@ def test_the_command_passes_a_sound_folder(tmp_path, capsys):
 
 
 def test_the_command_shrinks_a_folder_that_has_no_weights(tmp_path, capsys):
-    transformers.GPTNeoConfig().save_pretrained(tmp_path)
+    transformers.BioGptConfig().save_pretrained(tmp_path)
     script = tmp_path / "fault.py"
     assert main(["check", str(tmp_path)]) == 2
     assert "tiny" in capsys.readouterr().err

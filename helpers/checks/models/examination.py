@@ -135,7 +135,7 @@ class Examination:
         module = "it could not be watched"
         with suppress(Exception):
             module = first_wrong_module(found, self.referee.dtype)
-        script = script_for(self.build, found.actual, found.expected, found.largest)
+        script = script_for(self.build, found.actual, found.expected, found.allowed)
         length = len(found.actual.sample.ids)
         self._keep(
             Disagreement(name, does, length, found.token, module, found.error, found.text, script)

@@ -108,6 +108,7 @@ def forced(model: Any, rest: Ids, **inputs: Any) -> Float[Tensor, "batch steps v
     choices = iter(torch.cat([rest, inputs["input_ids"][0, -1:]]).split(1))
     inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
     settings = dict(do_sample=False, num_beams=1, use_cache=True, disable_compile=True)
+    settings |= dict(num_return_sequences=1, max_time=None, stop_strings=None)
     settings |= dict(output_logits=True, return_dict_in_generate=True)
     result = model.generate(
         **inputs, **settings, max_new_tokens=len(rest) + 1, logits_processor=[choose]
@@ -135,6 +136,7 @@ def prefilled_in_chunks(model: Any, prompt: Ids, rest: Ids) -> Logits:
 
 def after_a_prefix(model: Any, prompt: Ids, rest: Ids, **options: Any) -> Logits:
     cache = cache_of(model(input_ids=prompt[None], use_cache=True))
+    options["cache_implementation"] = None
     for ending in (rest.flip(0), rest):  # two requests, each with its own copy of the cache
         ids = torch.cat([prompt, ending]) if "past_key_values" in cache else ending
         logits = forced(model, ids[:0], input_ids=ids[None], **copy.deepcopy(cache), **options)

@@ -14,13 +14,13 @@ from helpers.checks.models.routes import Route
 WIDTH = 88
 
 
-def script_for(build: str, actual: Route, expected: Route | None, error: float = 0.0) -> str:
+def script_for(build: str, actual: Route, expected: Route | None, allowed: float = 0.0) -> str:
     """A script that fails for as long as the two routes disagree.
 
     Args:
         build: Code that sets `model`. The script skips it where there is a `model` already.
         expected: None if `actual` raises an error, or gives NaN.
-        error: The largest difference of two logits. The script allows a quarter of it.
+        allowed: How far two logits may differ.
     """
     routes = {"expected": expected, "actual": actual} if expected else {"actual": actual}
     functions = _functions(route.path.__name__ for route in routes.values())
@@ -31,7 +31,7 @@ def script_for(build: str, actual: Route, expected: Route | None, error: float =
     for name, route in routes.items():
         lines += [f"    {line}" for line in _call(name, route, tokens)]
     if expected:
-        close = f"actual, expected[-{actual.rows}:], rtol=0, atol={error / 4:.2g}"
+        close = f"actual, expected[-{actual.rows}:], rtol=0, atol={allowed:.2g}"
         lines.append(f"torch.testing.assert_close({close})")
     else:
         lines.append('assert actual.amax(-1).isfinite().all(), "the logits are not finite"')

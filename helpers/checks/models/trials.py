@@ -19,6 +19,7 @@ from helpers.numerics.shrinking import shrink
 
 MOST_TOKENS = 6000  # that are run while one case is cut down
 MOST_CALLS = 40
+ONE_VALUE = 15  # rounding leaves no logit this many limits off, in units of the median logit
 FAINTER = 30  # a smaller case may show the fault this many times more faintly
 
 
@@ -30,7 +31,7 @@ class Mismatch(NamedTuple):
         error: The relative error of the worst token.
         text: The error and its limit, in words.
         limit: The error that rounding explains. It is 0 for routes that have the same shapes.
-        largest: The largest difference of two logits.
+        allowed: A difference of two logits that rounding stays under, and the fault does not.
     """
 
     actual: Route
@@ -39,7 +40,7 @@ class Mismatch(NamedTuple):
     error: float
     text: str
     limit: float
-    largest: float
+    allowed: float
 
 
 class Referee:
@@ -53,6 +54,7 @@ class Referee:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype, self.loosest = dtype, 0.0
         self.notes: dict[str, None] = {}
+        self._routed: set[Callable[..., Logits]] = set()
 
     def compare(
         self, actual: Route, got: Logits, expected: Route, wanted: Logits
@@ -69,11 +71,16 @@ class Referee:
         if got.shape != wanted[-due:].shape:
             return Mismatch(actual, expected, first, math.inf, excess.text, judge.loosest, 0.0)
         error = float(distance(got, wanted[-due:], self.dtype).local.max())
-        token, largest = first + excess.row, _largest(got, wanted[-due:])
-        return Mismatch(actual, expected, token, error, excess.text, judge.loosest, largest)
+        token, allowed = first + excess.row, _allowed(got, wanted[-due:], judge.loosest)
+        return Mismatch(actual, expected, token, error, excess.text, judge.loosest, allowed)
 
     def leak(self, route: Route, others: Ids) -> Mismatch | None:
-        """Replace `other` and keep every shape. Only a router's rounding may then change a bit."""
+        """Replace `other` and keep every shape. Only a router's rounding may then change a bit.
+
+        It is slow to prove that a change was a router's, so that is done once for a path.
+        """
+        if route.path in self._routed:
+            return None
 
         def run(batch: Batch) -> Batch:
             return [route.on(route.sample._replace(other=batch[0]))()]
@@ -82,14 +89,17 @@ class Referee:
         before, after = subject.baseline, subject.call([others])
         routing = Routing(subject, self.dtype)
         found = first_change("leak", "", after, before)
-        if not (found and routing.verdict(found, Trial(run, [others], list), after, before)):
+        if not found:
+            return None
+        if not routing.verdict(found, Trial(run, [others], list), after, before):
+            self._routed.add(route.path)
             self.notes |= dict.fromkeys(routing.undecided.values())
             return None
         error = float(distance(after[0], before[0]).local.max())
         text = f"other tokens' values change the logits by {error:.2g}, with every shape the same"
         token = len(route.sample.ids) - len(after[0]) + found.token
         changed = route.on(route.sample._replace(other=others))
-        return Mismatch(changed, route, token, error, text, 0.0, _largest(after[0], before[0]))
+        return Mismatch(changed, route, token, error, text, 0.0, _allowed(after[0], before[0], 1.0))
 
     def smallest(self, found: Mismatch) -> Mismatch:
         """Cut with a quick test, and then judge the result in full."""
@@ -129,5 +139,6 @@ def cut_down(route: Route, fails: Callable[[Sample], bool]) -> Sample:
     return sample_of(shrink(whole_and_failing, parts, max_calls=10 * MOST_CALLS))
 
 
-def _largest(got: Logits, wanted: Logits) -> float:
-    return float((got.float() - wanted.float()).nan_to_num(0, 0, 0).abs().max())
+def _allowed(got: Logits, wanted: Logits, limit: float) -> float:
+    gaps, sizes = (x.nan_to_num(0, 0, 0).abs() for x in (got.float() - wanted, wanted.float()))
+    return min(float(gaps.max()) / 4, ONE_VALUE * limit * float(sizes.median()))

@@ -12,7 +12,8 @@ HIDDEN, HEADS, HEAD, VOCABULARY, SPAN, EXPERTS, POSITIONS = 64, 4, 16, 256, 8, 8
 # The first pattern that matches a whole name gives the setting its new value.
 EXACTLY = {
     r"(swa_|conf_|num_)?(num_)?((de|en)coder_)?attention_heads(_per_layer)?": HEADS,
-    r"n_heads?|num_heads|index_n_heads|linear_num_(value_)?heads": HEADS,
+    r"n_heads?|num_heads|linear_num_(value_)?heads": HEADS,
+    r"index(er)?_n_heads": 32,  # with few, many keys would tie at a score of exactly 0
     r"qk_rope_head_dim|rotary_dim": HEAD // 2,
     r"qk_head_dim": HEAD + HEAD // 2,
     r"(qk_nope_|v_|swa_|index_|indexer_|global_|linear_(key_|value_)?)?head_dim": HEAD,
