@@ -90,7 +90,7 @@ class Isolated:
             faulty = not self._only_near_ties(call, path)
         maker: Call | None = call
         while faulty and maker and self._was_given_an_error(maker):
-            maker = self._paired_caller(maker)  # the fault lies in the code that made the input
+            maker = self.pairing.paired_caller(maker)  # whose code made the input
         return Verdict(error, faulty, maker)
 
     def _patch(self, call: Call, path: str, values: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ class Isolated:
             return error, error > 0 or not compare(b, a).equal
         if error <= own_allowance(self.dtypes[call], b, a):
             return error, False
-        dtype = self._precision(self._paired_caller(call) or call if given else call)
+        dtype = self._precision(self.pairing.paired_caller(call) or call if given else call)
         limit = own_allowance(dtype, b, a)
         if not 0 < limit < error < math.inf:
             return error, error > limit
@@ -126,7 +126,7 @@ class Isolated:
     def _precision_of(self, call: Call) -> torch.dtype:
         """A call's own precision, or its caller's if that has already rounded its inputs."""
         dtype = self.dtypes[call]
-        caller = self._paired_caller(call)
+        caller = self.pairing.paired_caller(call)
         if caller is None or self.dtypes[caller] == self.dtypes[MODEL] == dtype:
             return dtype
         for way in {call, call.going(False)}:
@@ -146,12 +146,6 @@ class Isolated:
 
     def _was_given_an_error(self, call: Call) -> bool:
         return any(self._weigh((call, p), b, given=True)[1] for p, b in self._inputs(call).items())
-
-    def _paired_caller(self, call: Call) -> Call | None:
-        caller = self.a.caller[call]
-        while caller and caller.going(False) not in self.pairing.calls:
-            caller = self.a.caller[caller]
-        return caller
 
     def _coarse_inputs(self) -> set[str]:
         """The inputs that either model takes in its working precision. Others are exact."""

@@ -2,6 +2,8 @@
 
 import warnings
 from dataclasses import dataclass
+from textwrap import shorten
+from typing import Any
 
 from helpers.numerics.divergence.pairing import Pairing, forward_calls
 from helpers.numerics.divergence.tracing import MODEL, Place, Trace
@@ -41,8 +43,36 @@ class Coverage(Report):
         return "\n".join([text, *(f"not compared: {what}" for what in self.skipped)])
 
 
+@dataclass(frozen=True, repr=False)
+class TraceCoverage(Coverage):
+    """What was compared in two traces, and what else differs between them.
+
+    Attributes:
+        environment: Each fact that differs, with its value in A and in B.
+        weights: The parameters and buffers that differ.
+        inputs: The inputs that differ.
+        largest: The largest relative error of a whole tensor that passed.
+    """
+
+    environment: dict[str, tuple[Any, Any]]
+    weights: tuple[str, ...]
+    inputs: tuple[str, ...]
+    largest: float
+
+    def __str__(self) -> str:
+        lines = [super().__str__()]
+        lines += [f"largest error that passed: {self.largest:.2g}"] * (self.largest > 0)
+        lines += [f"the inputs differ: {some_of(self.inputs)}"] * bool(self.inputs)
+        lines += [f"the weights differ: {some_of(self.weights)}"] * bool(self.weights)
+        for key, values in self.environment.items():
+            ours, theirs = ("none" if x is None else shorten(str(x), 80) for x in values)
+            lines.append(f"environment: {key} is {ours} in A, {theirs} in B")
+        return "\n".join(lines if self.environment else [*lines, "environment: the same"])
+
+
 def warn_if_partial(coverage: Coverage) -> None:
-    if coverage.skipped:
+    unlike = isinstance(coverage, TraceCoverage) and (coverage.inputs or coverage.weights)
+    if coverage.skipped or unlike:
         warnings.warn(f"no divergence in what was compared\n{coverage}", PartlyCompared, 3)
 
 
@@ -92,7 +122,7 @@ def require_what_matters(pairing: Pairing, coverage: Coverage) -> None:
         why = "the models have no module in common that returns a tensor"
     elif any(nans_in(values) == values.numel() for values in results):
         why = "both results hold a tensor that is all NaN; first_nonfinite names its source"
-    elif a.run.loss and not coverage.gradients:
+    elif a.has_gradients and b.has_gradients and not coverage.gradients:
         why = "the loss must be one number that depends on a parameter or an input"
     if why:
         raise ValueError(f"nothing that was compared differs, but {why}\n{coverage}")

@@ -1,6 +1,7 @@
 """Go through the paired tensors of two runs, and find the first that rounding does not explain."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -24,6 +25,7 @@ from helpers.numerics.divergence.outcome import Divergence
 from helpers.numerics.divergence.pairing import Pairing
 from helpers.numerics.divergence.precisions import precisions
 from helpers.numerics.divergence.tracing import Call, Place, Trace
+from helpers.numerics.nonfinite import NonFinite
 from helpers.numerics.tolerance import coarsest, first_bad_row, is_inexact, row_errors
 
 MOST_STEPS = 32  # the most that rounding explains without an experiment to vouch for it
@@ -31,7 +33,7 @@ MOST_ROWS, LEAP = 0.2, 30  # an error of most rows that is this large, and this 
 GUESSED = "the two modules were paired by their inputs; names= pairs them for certain"
 
 
-class _Pair(NamedTuple):
+class Pair(NamedTuple):
     """One tensor of one call, in both models. `so_far` is the coarsest dtype up to that call."""
 
     place: Place
@@ -63,18 +65,27 @@ class _Pair(NamedTuple):
 
 
 def first_fault(pairing: Pairing, stated: torch.dtype | None, exact: bool) -> Divergence | None:
+    """The first fault of two live models, which can be run again to judge it."""
+    return placed(pairing, lambda guessed: Search(pairing, stated, exact, guessed).result())
+
+
+def placed(
+    pairing: Pairing, search: Callable[[Call | None], Divergence | None]
+) -> Divergence | None:
     """Where unpaired modules ran before the fault, it is looked for among those too."""
-    found = _Search(pairing, stated, exact).result()
+    found = search(None)
     if found is None or found.backward:
         return found
     if (guess := blame.guess_counterparts(pairing, Call(found.module, found.call))) is None:
         return found
     pairing.add(*guess, by_name=False)
     pairing.by_value[guess[0]] = guess[1]
-    return _Search(pairing, stated, exact, guessed=guess[0]).result() or found
+    return search(guess[0]) or found
 
 
-class _Search:
+class Search:
+    """Holds each pair against its allowance, and judges those beyond it by experiment."""
+
     def __init__(
         self, pairing: Pairing, stated: torch.dtype | None, exact: bool, guessed: Call | None = None
     ) -> None:
@@ -96,7 +107,7 @@ class _Search:
         first = self.suspects.index(True) if self.exact else self._first()
         return None if first is None else self._report(first)
 
-    def _pairs(self) -> list[_Pair]:
+    def _pairs(self) -> list[Pair]:
         pairing, pairs, so_far = self.pairing, [], torch.float64
         for call, outputs in pairing.a.made.items():
             for path, ours in outputs.items():
@@ -106,7 +117,7 @@ class _Search:
                     dtype = self.dtypes[call]
                     so_far = coarsest([so_far, dtype])
                     error = error_between(theirs, ours, dtype)
-                    pairs.append(_Pair((call, path), ours, theirs, error, dtype, so_far))
+                    pairs.append(Pair((call, path), ours, theirs, error, dtype, so_far))
         return pairs
 
     def _first(self) -> int | None:
@@ -118,7 +129,7 @@ class _Search:
             inherited = max(inherited, pair.error)
         return None
 
-    def _is_fault(self, pair: _Pair, verdict: Verdict | None, inherited: float) -> bool:
+    def _is_fault(self, pair: Pair, verdict: Verdict | None, inherited: float) -> bool:
         """By experiment, or if that could not run, by a rule of thumb."""
         if verdict is None:
             return pair.jumps_from(inherited) or pair.is_gross() or not is_inexact(pair.a.dtype)
@@ -172,7 +183,7 @@ class _Search:
             notes=tuple(self.notes),
         )
 
-    def _maker(self, found: _Pair, maker: Call | None) -> Call | None:
+    def _maker(self, found: Pair, maker: Call | None) -> Call | None:
         """The experiment's answer, or a cause that lies further back."""
         pairing, call = self.pairing, found.place[0]
         from_b = {twin: ours for ours, twin in pairing.calls.items()}
@@ -185,7 +196,7 @@ class _Search:
             if place in trace.absent:
                 self.notes.append(f"model {side} gives no gradient for it")
         new_nan = found.error == math.inf and _has_nan(found.b) and not _has_nan(found.a)
-        if new_nan and (origin := blame.nan_origin(pairing.b)):
+        if new_nan and (origin := self._nan_origin()):
             self.notes.append(str(origin))
             source = from_b.get(Call(origin.module, 0))
             return source.going(origin.backward) if source else maker
@@ -196,6 +207,9 @@ class _Search:
             if call.backward and not known and twin in from_b:
                 return from_b[twin]
         return maker
+
+    def _nan_origin(self) -> NonFinite | None:
+        return blame.nan_origin(self.pairing.b)
 
 
 def _has_nan(values: Tensor) -> bool:

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from helpers.numerics.comparison import Comparison
-from helpers.numerics.divergence.coverage import Coverage
+from helpers.numerics.divergence.coverage import Coverage, TraceCoverage
 from helpers.numerics.divergence.layer_errors import Layer, plot_layers
 from helpers.numerics.report import Report, some_of
+
+SEALED = "it shows only when compiled or fused; run one module at a time, the models agree"
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,6 +29,7 @@ class Divergence(Report):
         module_b: What model B calls the module.
         notes: What else the experiments found, such as an input that was overwritten.
         coverage: What was compared, and what was not.
+        from_inputs: Whether two traces show that the error came in with the models' inputs.
     """
 
     module: str
@@ -40,6 +43,12 @@ class Divergence(Report):
     module_b: str | None = None
     notes: tuple[str, ...] = ()
     coverage: Coverage | None = None
+    from_inputs: bool = False
+
+    @property
+    def environment(self) -> dict[str, tuple[Any, Any]]:
+        """For two traces, each fact that differs, with its value in A and in B."""
+        return self.coverage.environment if isinstance(self.coverage, TraceCoverage) else {}
 
     @property
     def makers(self) -> tuple[str, ...]:
@@ -73,7 +82,7 @@ class Divergence(Report):
         return "\n".join([*lines, str(self.coverage)] if self.coverage else lines)
 
     def _made_by(self) -> list[str]:
-        if self.layers[0].own_error is None and self.maker is None:
+        if self.layers[0].own_error is None and self.maker is None and not self.from_inputs:
             return ["made by: not known, since the modules cannot be isolated"]
         source = "the inputs, which differ" if self.maker is None else _name(self.maker)
         around = self.maker is not None and f"{self.module}.".startswith(

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from helpers.numerics import wrappers
 from helpers.numerics.divergence.likeness import alike, are_alike, kind_of, matched
 from helpers.numerics.divergence.renaming import renaming, without_adapter
 from helpers.numerics.divergence.tracing import MODEL, Call, Place, Trace
@@ -18,6 +17,7 @@ class Pairing:
         places: B's place for each of A's tensors.
         by_value: A's calls that were paired by their values.
         turned: A's gradients of weights that B stores transposed.
+        rename: Gives B's name for a module of A.
     """
 
     def __init__(self, a: Trace, b: Trace, names: Mapping[str, str], same_inputs: bool) -> None:
@@ -25,11 +25,10 @@ class Pairing:
         self.calls: dict[Call, Call] = {}
         self.places: dict[Place, Place] = {}
         self.turned: set[Place] = set()
-        known = [set(wrappers.plain_names(trace.run.model).values()) for trace in (a, b)]
-        self._rename = renaming(known[0], known[1], names)
+        self.rename = renaming(a.modules, b.modules, names)
         taken = set()
         for call in forward_calls(a):
-            twin = call._replace(module=self._rename(call.module))
+            twin = call._replace(module=self.rename(call.module))
             if twin in b.caller and twin not in taken:
                 taken.add(twin)
                 self.add(call, twin)
@@ -77,6 +76,13 @@ class Pairing:
             p: q for p, q in paths.items() if q in theirs and kind_of(ours[p]) == kind_of(theirs[q])
         }
 
+    def paired_caller(self, call: Call) -> Call | None:
+        """The nearest call of A around this one that has a counterpart."""
+        caller = self.a.caller[call]
+        while caller and caller.going(False) not in self.calls:
+            caller = self.a.caller[caller]
+        return caller
+
     def from_b(self, trace: Trace, place: Place) -> Tensor | None:
         """The counterpart of A's tensor, in any trace of model B."""
         call, path = self.places[place]
@@ -101,8 +107,8 @@ class Pairing:
         pairs = {}
         for name in ours:
             module, _, own = name.rpartition(".")
-            renamed = f"{self._rename(module)}.{own}".lstrip(".")
-            if twin := next((n for n in (renamed, self._rename(name)) if n in theirs), None):
+            renamed = f"{self.rename(module)}.{own}".lstrip(".")
+            if twin := next((n for n in (renamed, self.rename(name)) if n in theirs), None):
                 pairs[name] = twin
         for call, other in self.by_value.items():  # their weights, if those are the same too
             mine, others = (

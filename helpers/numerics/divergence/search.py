@@ -1,6 +1,7 @@
 """Find the first module at which two runs of a model part ways."""
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from helpers.errors import InputError
 from helpers.numerics import wrappers
 from helpers.numerics.divergence.coverage import (
     Coverage,
@@ -15,20 +17,24 @@ from helpers.numerics.divergence.coverage import (
     require_what_matters,
     warn_if_partial,
 )
+from helpers.numerics.divergence.default_loss import random_sum
 from helpers.numerics.divergence.first_fault import MOST_STEPS as MOST_STEPS
 from helpers.numerics.divergence.first_fault import first_fault
-from helpers.numerics.divergence.outcome import Divergence
+from helpers.numerics.divergence.outcome import SEALED, Divergence
 from helpers.numerics.divergence.pairing import Pairing
+from helpers.numerics.divergence.saving import capture
+from helpers.numerics.divergence.trace_file import Saved, read_trace
 from helpers.numerics.divergence.tracing import MODEL, Trace
+from helpers.numerics.divergence.two_traces import compare_traces
 from helpers.numerics.model_run import Run, Select, fitted
 from helpers.numerics.nested import tensors_in
 
-SEALED = "it shows only when compiled or fused; run one module at a time, the models agree"
+Model = nn.Module | str | os.PathLike[str]
 
 
 def first_divergence(
-    model_a: nn.Module,
-    model_b: nn.Module,
+    model_a: Model,
+    model_b: Model,
     *inputs: Any,
     inputs_b: Any = None,
     select: Callable[[Tensor], Tensor] | None = None,
@@ -46,6 +52,10 @@ def first_divergence(
     Modules are paired by name, past any wrapper, and the rest by their values. They are ordered
     as they finish in `model_a`. If anything differs, both models run a few times more, to tell the
     modules that make an error from those that inherit it.
+
+    Either model may be the path of a file that `trace` wrote. The two runs are then judged by the
+    sensitivity that was measured with each, and the report says how their environments differ.
+    The inputs, `select` and `loss` are for a live model only, since a trace has had its own.
 
     Args:
         model_a: The model that you trust.
@@ -69,12 +79,23 @@ def first_divergence(
 
     Raises:
         ValueError: Nothing differs, but the results or the gradients could not be compared.
+            Or a file is not a whole trace.
     """
-    if not (isinstance(model_a, nn.Module) and isinstance(model_b, nn.Module)):
-        raise TypeError("both models must be torch modules; wrap a plain function in one")
+    if not all(isinstance(model, nn.Module | str | os.PathLike) for model in (model_a, model_b)):
+        raise TypeError(
+            "both models must be torch modules or traces; wrap a plain function in a module"
+        )
     if inputs_b is not None and not isinstance(inputs_b, tuple | list):
         inputs_b = (inputs_b,)
-    objective = loss or (partial(_random_sum, select=select) if gradients else None)
+    if not (isinstance(model_a, nn.Module) and isinstance(model_b, nn.Module)):
+        args_b = inputs if inputs_b is None else tuple(inputs_b)
+        given = [(inputs, kwargs), (args_b, kwargs if kwargs_b is None else kwargs_b)]
+        saved = _as_traces([model_a, model_b], given, select, gradients, loss)
+        found, coverage = compare_traces(*saved, exact=exact, dtype=dtype, names=names)
+        if found is None:
+            covered(coverage)
+        return found
+    objective = loss or (partial(random_sum, select=select) if gradients else None)
     args_a, named_a = fitted((inputs, dict(kwargs or {})), model_a, model_b)
     args_b, named_b = fitted((inputs, dict(kwargs or {})), model_b, model_a)
     args_b = args_b if inputs_b is None else tuple(inputs_b)
@@ -102,6 +123,28 @@ def first_divergence(
     return None
 
 
+def _as_traces(
+    models: list[Model],
+    given: list[tuple[tuple[Any, ...], Mapping[str, Any] | None]],
+    select: Select | None,
+    gradients: bool,
+    loss: Callable[[Any], Tensor] | None,
+) -> tuple[Saved, Saved]:
+    """Read each file, and then trace the live model, if there is one."""
+    files = {i: read_trace(m) for i, m in enumerate(models) if not isinstance(m, nn.Module)}
+    if len(files) == 2 and (select or loss or any(args or named for args, named in given)):
+        raise TypeError("two traces take no inputs, select or loss; give those to trace()")
+    for side, saved in files.items():
+        if (gradients or loss) and not saved.runs[0].has_gradients:
+            raise InputError(f"{models[side]}: holds no gradients; trace with gradients=True")
+    for side, (model, (args, named)) in enumerate(zip(models, given, strict=True)):
+        if isinstance(model, nn.Module):
+            if not (args or named) and files[1 - side].circumstances.inputs:
+                raise TypeError("the live model needs its inputs, after the two models")
+            files[side] = capture(model, args, named, select, gradients, loss)
+    return files[0], files[1]
+
+
 def _with_common_gradients(pairing: Pairing, own_loss: bool) -> tuple[Run, Run] | None:
     """The runs, changed so that both differentiate the same thing. None if they already do.
 
@@ -115,7 +158,7 @@ def _with_common_gradients(pairing: Pairing, own_loss: bool) -> tuple[Run, Run] 
     if not own_loss and [list(common), list(common.values())] != paths:
         for side, kept in enumerate([list(common), list(common.values())]):
             runs[side] = runs[side]._replace(
-                loss=partial(_random_sum, select=a.run.select, paths=kept)
+                loss=partial(random_sum, select=a.run.select, paths=kept)
             )
     given = dict((*tensors_in(a.run.args), *tensors_in(a.run.kwargs)))
     if any(values.requires_grad for values in given.values()):
@@ -124,16 +167,3 @@ def _with_common_gradients(pairing: Pairing, own_loss: bool) -> tuple[Run, Run] 
         if constants := {p for p, at in places.items() if (at in a.absent) != (at in b.absent)}:
             runs = [run._replace(constants=frozenset(constants)) for run in runs]
     return None if runs[0] is a.run else (runs[0], runs[1])
-
-
-def _random_sum(result: Any, select: Select | None, paths: Sequence[str] | None = None) -> Tensor:
-    """A plain sum would hide faults: its gradient through a softmax, for one, is zero."""
-    total, outputs = torch.zeros(()), dict(tensors_in(result))
-    for seed, path in enumerate(outputs if paths is None else paths):
-        if path in outputs and (values := outputs[path]).requires_grad:
-            values = select(values) if select else values
-            values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-            weights = torch.randn(values.shape, generator=torch.Generator().manual_seed(seed))
-            wide = values.float() if values.itemsize < 4 else values
-            total = total + (wide * weights.bfloat16().to(wide)).sum()
-    return total

@@ -49,15 +49,16 @@ class Sensitivity:
 
         For a gradient, also how far rounding to it does: that can tie the values of a max-pool.
         """
-        if (shift := self._shift(self.moved(dtype, 0)[0], place, given)) is not None:
+        if (shift := self.shift(self.moved(dtype, 0)[0], place, given)) is not None:
             yield shift
         if (
             place[0].backward
-            and (shift := self._shift(self.rounded(dtype), place, given)) is not None
+            and (shift := self.shift(self.rounded(dtype), place, given)) is not None
         ):
             yield shift
 
-    def _shift(self, moved: Trace, place: Place, given: bool) -> Tensor | None:
+    def shift(self, moved: Trace, place: Place, given: bool) -> Tensor | None:
+        """How far a tensor of a moved run is from where it was."""
         before, after = (
             (trace.given if given else trace.made).get(place[0], {}).get(place[1])
             for trace in (self.clean[0], moved)

@@ -58,6 +58,8 @@ class Trace:
 
     Attributes:
         run: Makes the same run again.
+        modules: The plain name of every module, whether or not it was called.
+        has_gradients: Whether the run went backward too.
         given: What each call was given, by path.
         made: What each call made, by path, in the order in which the calls finish.
         caller: The call inside which each call ran. The outermost has None.
@@ -69,6 +71,8 @@ class Trace:
     """
 
     def __init__(self, run: Run, patch: Patch | None = None) -> None:
+        self.modules = set(wrappers.plain_names(run.model).values())
+        self.has_gradients = run.loss is not None
         self.given: Values = defaultdict(dict)
         self.made: Values = defaultdict(dict)
         self.caller: dict[Call, Call | None] = {}

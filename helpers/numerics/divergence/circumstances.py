@@ -1,0 +1,195 @@
+"""What a run depended on: its environment, its weights and its inputs. And how two runs' differ."""
+
+import hashlib
+import operator
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float64
+from torch import Tensor, nn
+
+from helpers import machine
+from helpers.numerics import wrappers
+from helpers.numerics.comparison import compare
+from helpers.numerics.conversion import as_dense, as_tensor
+from helpers.numerics.divergence.renaming import Rename
+from helpers.numerics.model_run import Run
+from helpers.numerics.nested import is_numeric, leaves
+from helpers.numerics.tolerance import allowance, coarsest, is_inexact
+from helpers.values import plain
+
+SAMPLES = 64
+VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TRITON_INTERPRET")
+NO_SETTINGS = {"transformers_version", "architectures", "dtype", "torch_dtype"}  # noted elsewhere
+
+
+class Fingerprint(NamedTuple):
+    """Enough of a tensor to tell it from another, in any dtype."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    digest: str
+    sample: Float64[Tensor, " samples"]
+
+    def matches(self, other: "Fingerprint") -> bool:
+        """The same bits, or in another dtype, the same sample but for one rounding."""
+        if self.dtype == other.dtype or self.shape != other.shape:
+            return self[:3] == other[:3]
+        if self.sample.shape != other.sample.shape:
+            return False
+        limit = allowance(coarsest([self.dtype, other.dtype]), 1)
+        return compare(self.sample, other.sample).rel_l2 <= limit
+
+
+class Circumstances(NamedTuple):
+    """`weights` has the buffers too. `arguments` are the inputs that are one number or text."""
+
+    environment: dict[str, Any]
+    weights: dict[str, Fingerprint]
+    inputs: dict[str, Fingerprint]
+    arguments: dict[str, Any]
+
+
+def circumstances_of(run: Run) -> Circumstances:
+    """Take them before the run, which may change a buffer or a cache."""
+    model, names = run.model, wrappers.plain_names(run.model)
+    weights = {}
+    for name, values in (*model.named_parameters(), *model.named_buffers()):
+        module, _, own = name.rpartition(".")
+        weights[f"{names[module]}.{own}".lstrip(".")] = values
+    given = {leaf.path: leaf.value for side in (run.args, run.kwargs) for leaf in leaves(side)}
+    arguments = {p: x for p, x in given.items() if isinstance(x, bool | int | float | str)}
+    arrays = {p: x for p, x in given.items() if is_numeric(x) and p not in arguments}
+    facts = plain(dict(_machine(model)) | dict(_model(model)))
+    return Circumstances(facts, _fingerprints(weights), _fingerprints(arrays), plain(arguments))
+
+
+def digest_of(values: Tensor) -> str:
+    return hashlib.sha256(bytes_of(values).numpy()).hexdigest()[:32]
+
+
+def bytes_of(values: Tensor) -> Tensor:
+    flat = values.cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a lone value may have any stride
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def changed_facts(a: Circumstances, b: Circumstances) -> dict[str, tuple[Any, Any]]:
+    """Each fact of the environment that differs, with its value in A and in B."""
+    ours, theirs = a.environment, b.environment
+    return {
+        key: (ours.get(key), theirs.get(key))
+        for key in ours | theirs
+        if ours.get(key) != theirs.get(key)
+        and (not key.startswith("config.") or (key in ours and key in theirs))
+    }
+
+
+def changed_weights(a: Circumstances, b: Circumstances, rename: Rename) -> list[str]:
+    """A's names for the weights that both models have, with other values."""
+    changed = []
+    for name, ours in a.weights.items():
+        module, _, own = name.rpartition(".")
+        theirs = b.weights.get(f"{rename(module)}.{own}".lstrip("."))
+        if theirs and not ours.matches(theirs):
+            changed.append(name)
+    return changed
+
+
+def changed_inputs(a: Circumstances, b: Circumstances) -> list[str]:
+    """The inputs that differ. One run may take by position what the other takes by name."""
+    arrays = _unmatched(a.inputs, b.inputs, Fingerprint.matches)
+    return [f"input{path}" for path in arrays + _unmatched(a.arguments, b.arguments, operator.eq)]
+
+
+def _unmatched(
+    ours: Mapping[str, Any], theirs: Mapping[str, Any], same: Callable[[Any, Any], bool]
+) -> list[str]:
+    changed = [path for path in ours if path in theirs and not same(ours[path], theirs[path])]
+    free = [path for path in theirs if path not in ours]
+    for path in (path for path in ours if path not in theirs):
+        moved = (other for other in free if _is_named(other) != _is_named(path))
+        if twin := next((other for other in moved if same(ours[path], theirs[other])), None):
+            free.remove(twin)
+        else:
+            changed.append(path)
+    return changed + free
+
+
+def _is_named(path: str) -> bool:
+    return not path[1].isdigit()
+
+
+def _fingerprints(arrays: Mapping[str, Any]) -> dict[str, Fingerprint]:
+    found = {}
+    for name, array in arrays.items():
+        with suppress(Exception):  # a weight may be lazy, offloaded, sharded or packed
+            values = as_dense(array)
+            if values.dtype in (torch.bool, torch.int16, torch.int32):  # to compare every one
+                values = values.long()
+            flat = as_tensor(values).reshape(-1)
+            count = min(SAMPLES, len(flat))
+            places = torch.arange(count) * (len(flat) - 1) // max(1, count - 1)
+            sample = flat[places.to(flat.device)].cpu().double()
+            if is_inexact(flat.dtype):  # a mask holds its own dtype's lowest value
+                sample = sample.clamp(min=torch.finfo(torch.float16).min)
+            found[name] = Fingerprint(values.dtype, tuple(values.shape), digest_of(values), sample)
+    return found
+
+
+def _machine(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """A loaded package gives its own version, since it may hide one that is installed."""
+    facts = machine.snapshot()
+    yield "python", facts["python"]
+    homes = {type(module).__module__.partition(".")[0] for module in model.modules()}
+    for package in sorted({*machine.PACKAGES, *homes} - {"papermill"}):
+        loaded = sys.modules.get(package.replace("-", "_"))
+        if version := getattr(loaded, "__version__", None) or machine.version(package):
+            yield package.replace("_", "-"), str(version)
+    yield "cpu", f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+    yield "threads", torch.get_num_threads()
+    yield from ((key, facts[key]) for key in ("card", "driver", "cuda"))
+    yield from ((f"matmul.{flag}", value) for flag, value in facts["matmul"].items())
+    yield "cudnn.conv.fp32_precision", torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    yield "deterministic", torch.are_deterministic_algorithms_enabled()
+    autocast = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    yield "autocast", _listed(name_of(torch.get_autocast_dtype(kind)) for kind in autocast)
+    yield from ((name, os.environ.get(name)) for name in VARIABLES)
+
+
+def _model(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    training = any(module.training for module in model.modules())
+    yield "model", type(model).__name__
+    yield "dtype", _listed(name_of(p.dtype) for p in model.parameters())
+    yield "device", _listed(p.device.type for p in model.parameters())
+    yield "mode", "train" if training else "eval"
+    if any(m.training and "Dropout" in type(m).__name__ for m in model.modules()):
+        yield "random state", digest_of(torch.get_rng_state())[:8]
+    config: Any = next((m.config for m in model.modules() if hasattr(m, "config")), None)
+    for kind in ("attn", "experts"):
+        if chosen := getattr(config, f"_{kind}_implementation", None):
+            yield f"{kind}_implementation", str(chosen)
+    with suppress(Exception):  # only a transformers configuration is sure to have this
+        yield from _settings("config", config.to_dict())
+
+
+def _settings(prefix: str, settings: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if not str(key).startswith("_") and key not in NO_SETTINGS:
+            if isinstance(value, Mapping):
+                yield from _settings(f"{prefix}.{key}", value)
+            else:
+                with suppress(TypeError):
+                    yield f"{prefix}.{key}", plain(value)
+
+
+def _listed(names: Iterable[str]) -> str | None:
+    return ", ".join(sorted(set(names))) or None

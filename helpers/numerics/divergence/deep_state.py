@@ -1,0 +1,80 @@
+"""All that a model keeps between calls, so that the runs which measure it leave no mark."""
+
+import logging
+import random
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from helpers.numerics.comparison import compare
+from helpers.numerics.conversion import is_plain
+from helpers.numerics.model_run import State, overwrite
+
+DEEPEST = 5  # a cache holds a list of layers, which hold lists of tensors
+EVERY_MODULE_HAS = frozenset(vars(nn.Module()))
+
+
+class DeepState(State):
+    """Also what lies inside the modules' attributes, and Python's and NumPy's random states."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self._undo: list[Callable[[], Any]] = [
+            partial(random.setstate, random.getstate()),
+            partial(np.random.set_state, np.random.get_state()),
+        ]
+        seen = {id(values) for values in (*model.parameters(), *model.buffers())}
+        level = [
+            value
+            for module in model.modules()
+            for name, value in vars(module).items()
+            if name not in EVERY_MODULE_HAS
+        ]
+        for _ in range(DEEPEST):
+            new = {id(value): value for value in level if id(value) not in seen}
+            seen.update(new)
+            level = [part for value in new.values() for part in self._keep(value)]
+
+    def restore(self) -> None:
+        super().restore()
+        for undo in self._undo:
+            undo()
+
+    def _keep(self, value: Any) -> Iterable[Any]:
+        """Note how to put a value back, and give the values that it holds."""
+        if isinstance(value, Tensor):
+            if is_plain(value):
+                self._undo.append(partial(_reset, value, value.detach().to("cpu", copy=True)))
+        elif isinstance(value, torch.Generator):
+            self._undo.append(partial(value.set_state, value.get_state()))
+        elif isinstance(value, dict | list | set | deque):
+            contents = dict(value) if isinstance(value, dict) else list(value)
+            self._undo.append(partial(_refill, value, contents))
+            return _parts_of(contents)
+        elif isinstance(value, tuple):
+            return value
+        elif not (callable(value) or isinstance(value, ModuleType | logging.Logger)):
+            return [vars(value)] if hasattr(value, "__dict__") else []
+        return ()
+
+
+def _parts_of(container: Any) -> list[Any]:
+    return list(container.values() if isinstance(container, dict) else container)
+
+
+def _reset(tensor: Tensor, values: Tensor) -> None:
+    if tensor.shape == values.shape and not compare(tensor, values).same_bits:
+        overwrite(tensor, values)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    """One that has not changed is left alone, as it may be read-only."""
+    if list(map(id, _parts_of(container))) != list(map(id, _parts_of(contents))):
+        container.clear()
+        (container.extend if isinstance(container, list | deque) else container.update)(contents)

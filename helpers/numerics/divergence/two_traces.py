@@ -1,0 +1,111 @@
+"""Compare two traces, and say what was covered and what else differs between their runs."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import torch
+
+from helpers.errors import InputError
+from helpers.numerics.divergence import circumstances
+from helpers.numerics.divergence.coverage import TraceCoverage, coverage_of, require_what_matters
+from helpers.numerics.divergence.first_fault import placed
+from helpers.numerics.divergence.outcome import SEALED, Divergence
+from helpers.numerics.divergence.pairing import Pairing
+from helpers.numerics.divergence.saved_search import SavedSearch
+from helpers.numerics.divergence.trace_file import Saved
+from helpers.numerics.divergence.tracing import MODEL, Call, Place
+from helpers.numerics.report import counted, some_of
+
+OTHER_SUMS = "the default loss took other outputs in each trace; give both one loss="
+
+
+def compare_traces(
+    a: Saved,
+    b: Saved,
+    exact: bool = False,
+    dtype: torch.dtype | None = None,
+    names: Mapping[str, str] | None = None,
+    tolerance: float | None = None,
+) -> tuple[Divergence | None, TraceCoverage]:
+    """The first divergence, if any, and the coverage. Agreement in nothing that matters raises."""
+    inputs = circumstances.changed_inputs(a.circumstances, b.circumstances)
+    searches: list[SavedSearch] = []
+
+    def search(guessed: Call | None) -> Divergence | None:
+        searches.append(SavedSearch(pairing, dtype, exact, tolerance, guessed))
+        return searches[-1].result()
+
+    found = None
+    for ours, theirs in dict.fromkeys((a.runs[n], b.runs[n]) for n in (0, -1)):
+        pairing = Pairing(ours, theirs, names or {}, same_inputs=not inputs)
+        if not (same_loss := _same_loss(a, b, pairing)):
+            pairing.places = {p: q for p, q in pairing.places.items() if not p[0].backward}
+        sealed = found and replace(found, notes=(*found.notes, SEALED))
+        found = placed(pairing, search) or sealed
+    last = searches[-1]
+    for place in last.reshaped:
+        del pairing.places[place]
+    plain = coverage_of(pairing)
+    coverage = TraceCoverage(
+        **vars(plain) | {"skipped": (*plain.skipped, *_doubts(last))},
+        environment=circumstances.changed_facts(a.circumstances, b.circumstances),
+        weights=tuple(
+            circumstances.changed_weights(a.circumstances, b.circumstances, pairing.rename)
+        ),
+        inputs=tuple(inputs),
+        largest=0.0 if found else last.largest,
+    )
+    if found:
+        notes = (*found.notes, *_explanations(found, coverage, last))
+        return replace(found, coverage=coverage, notes=notes), coverage
+    if not same_loss:
+        raise InputError(f"the forward passes agree, but {OTHER_SUMS}\n{coverage}")
+    if any(call == MODEL and path not in pairing.a.kept_inside for call, path in last.blind):
+        why = "the results are so far apart that rounding could hide any fault; trace in float32"
+        raise InputError(f"no module is wrong beyond rounding, but {why}\n{coverage}")
+    try:
+        require_what_matters(pairing, coverage)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    return None, coverage
+
+
+def _same_loss(a: Saved, b: Saved, pairing: Pairing) -> bool:
+    """False if both have gradients, and it is known that they are those of different numbers."""
+    if not (pairing.a.has_gradients and pairing.b.has_gradients):
+        return True
+    if a.summed is None or b.summed is None:
+        return a.summed == b.summed
+    return [pairing.places.get((MODEL, path)) for path in a.summed] == [
+        (MODEL, p) for p in b.summed
+    ]
+
+
+def _doubts(search: SavedSearch) -> Iterable[str]:
+    a, b, tipping = search.a, search.b, search.tipping
+    if a.has_gradients != b.has_gradients:
+        yield f"the backward pass, which only trace {'A' if a.has_gradients else 'B'} has"
+    if search.reshaped:
+        yield f"{_listed(search.reshaped)}, whose shapes differ"
+    if tipping.at and search.loose:
+        where = tipping.at.module or "the model itself"
+        ties = f"{counted(tipping.ties, 'near-tie')} fell the other way at {where}"
+        if forward := sum(not call.backward for call, _ in search.loose):
+            yield f"errors in a few rows of {counted(forward, 'output')}, since {ties}"
+        if backward := len(search.loose) - forward:
+            yield f"{counted(backward, 'gradient')}, since {ties}"
+    if search.blind:
+        yield f"{_listed(search.blind)}, where rounding could hide any fault"
+
+
+def _explanations(found: Divergence, coverage: TraceCoverage, search: SavedSearch) -> Iterable[str]:
+    owners = {name: name.rpartition(".")[0] for name in coverage.weights}
+    if own := [name for name, owner in owners.items() if owner in (found.module, found.maker)]:
+        yield f"its own weights differ: {some_of(own)}"
+    results = [layer for layer in found.layers if layer[:3] == MODEL]
+    if results and results[0].role == "agrees" and found.module and not found.backward:
+        yield "the models' results agree all the same, within what rounding could explain there"
+
+
+def _listed(places: Iterable[Place]) -> str:
+    return some_of(dict.fromkeys(f"{call.module or 'result'}{path}" for call, path in places))
