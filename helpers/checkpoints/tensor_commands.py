@@ -82,7 +82,7 @@ def _compare_traces(options: Namespace) -> int:
         }
         print(json.dumps(plain(report), indent=2))
     else:
-        partly = " in what was compared" * bool(coverage.skipped)
+        partly = " in what was compared" * bool(coverage.skipped or coverage.inputs)
         text = str(found or f"no divergence{partly}\n{coverage}")
         print(*map(one_line, text.split("\n")), sep="\n")
     return 1 if found else 0

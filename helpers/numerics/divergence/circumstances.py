@@ -174,7 +174,8 @@ def _model(model: nn.Module) -> Iterator[tuple[str, Any]]:
     if any(m.training and "Dropout" in type(m).__name__ for m in model.modules()):
         yield "random state", digest_of(torch.get_rng_state())[:8]
     config: Any = next((m.config for m in model.modules() if hasattr(m, "config")), None)
-    for kind in ("attn", "experts"):
+    has_experts = any("Expert" in type(module).__name__ for module in model.modules())
+    for kind in ("attn", "experts") if has_experts else ("attn",):
         if chosen := getattr(config, f"_{kind}_implementation", None):
             yield f"{kind}_implementation", str(chosen)
     with suppress(Exception):  # only a transformers configuration is sure to have this

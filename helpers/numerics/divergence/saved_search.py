@@ -23,6 +23,7 @@ from helpers.numerics.divergence.tipping import Tipping
 from helpers.numerics.divergence.trace_file import SavedRun
 from helpers.numerics.divergence.tracing import MODEL, Call, Place
 from helpers.numerics.report import counted
+from helpers.numerics.rounding.choices import MATCHED_ON, nearest_rows
 from helpers.numerics.rounding.judging import BLIND, TOKEN_GROWTH, WHOLE_GROWTH
 from helpers.numerics.tolerance import allowance, coarsest, gap_between, is_fp8, is_inexact
 
@@ -41,6 +42,7 @@ class SavedSearch(Search):
         loose: The tensors that passed only because of a near-tie.
         blind: Those that passed with an error so large that it says nothing.
         reshaped: Those whose shapes differ, and which were passed over.
+        moved: Those that differ since a step has moved between a module and its caller.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class SavedSearch(Search):
         self.loose: list[Place] = []
         self.blind: list[Place] = []
         self.reshaped: list[Place] = []
+        self.moved: list[Place] = []
         self._from_inside: dict[Call | None, float] = defaultdict(float)
 
     def result(self) -> Divergence | None:
@@ -92,6 +95,9 @@ class SavedSearch(Search):
         found = distance(as_rows(b), as_rows(a), pair.dtype)
         wrong = self._exceeds(pair.place, b, False, found)
         if wrong and not (self.exact or self.tolerance is not None or pair.error == math.inf):
+            if not after_fault and self._has_moved(pair):
+                self.moved.append(pair.place)
+                return False
             wrong = not self._is_tipped(pair, found)
         elif not (wrong or after_fault) and is_inexact(a.dtype):
             self._learn(pair, found)
@@ -156,16 +162,40 @@ class SavedSearch(Search):
         ours, theirs = self.a.given[call], self.b.given[twin]
         return {p: (ours[p], theirs[q]) for p, q in self.pairing.inputs(call).items()}
 
+    def _has_moved(self, pair: Pair) -> bool:
+        """Whether one side's output is just what both sides hand to the next module.
+
+        A release may move a step, such as an embedding's scale, from a caller into a module.
+        """
+        call = pair.place[0]
+        if call.backward or not is_inexact(pair.a.dtype):
+            return False
+        for given in self._inputs(call).values():
+            if any(map(_is_same, (pair.a, pair.b), given)):
+                return False  # it did nothing, and its siblings may be given the same input
+        siblings = [one for one, caller in self.a.caller.items() if caller == self.a.caller[call]]
+        handed_on = [
+            (_is_same(pair.a, a) != _is_same(pair.b, b), (later, path), b)
+            for later in siblings[siblings.index(call) + 1 :]
+            for path, (a, b) in self._inputs(later).items()
+            if _is_same(pair.a, a) or _is_same(pair.b, b)
+        ]
+        return bool(handed_on) and all(
+            by_one and not self._exceeds(place, b, True) for by_one, place, b in handed_on
+        )
+
     def _is_tipped(self, pair: Pair, found: Distance) -> bool:
         """Whether a near-tie explains it. That spoils some rows, and they touch others."""
         (call, _), a, b = pair.place, pair.a, pair.b
         if self.tipping.reordered and a.ndim and not a.is_complex():
-            ours, theirs = (x.double().sort().values for x in (a, b))
-            picks = a.shape[-1] in {d.choice.kind[1] for d in self.a.decisions}
-            if picks and not self._exceeds(
-                pair.place, b, False, distance(*map(as_rows, (theirs, ours)))
-            ):
-                return True
+            if a.shape[-1] in {decision.choice.kind[1] for decision in self.a.decisions}:
+                picks = (as_rows(x.double().sort().values) for x in (b, a))
+                if not self._exceeds(pair.place, b, False, distance(*picks)):
+                    return True
+            if call.module and is_inexact(a.dtype):  # tokens may be grouped by their expert
+                found = distance(_in_order_of(as_rows(a), as_rows(b)), as_rows(a), pair.dtype)
+                if not self._exceeds(pair.place, b, False, found):
+                    return True
         if not self.tipping.at:
             return False
         if is_inexact(a.dtype):
@@ -244,6 +274,16 @@ class SavedSearch(Search):
 
     def _nan_origin(self) -> None:
         """That takes another run."""
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and a.itemsize > 1 and torch.equal(a, b)
+
+
+def _in_order_of(ours: Tensor, theirs: Tensor) -> Tensor:
+    """For each of our rows, the nearest of theirs."""
+    starts = (x[:, :MATCHED_ON].float().nan_to_num(0, 0, 0) for x in (ours, theirs))
+    return theirs[nearest_rows(*starts)]
 
 
 def _step(dtype: torch.dtype) -> float:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from helpers.numerics.comparison import compare
+from helpers.numerics.conversion import is_plain
 from helpers.numerics.distances import as_rows
 from helpers.numerics.divergence.tracing import MODEL, Call, Place, Trace
 from helpers.numerics.model_run import Select
@@ -116,7 +117,7 @@ class Sensitivity:
 def with_part(values: Tensor, part: Tensor, select: Select | None) -> Tensor:
     """`values`, or a copy, in which what `select` picks is `part`. Gradients pass through."""
     picked = select(values) if select else values
-    if picked.shape != part.shape or compare(picked, part).equal:
+    if picked.shape != part.shape or _are_equal(picked, part):
         return values
     if not is_inexact(values.dtype) and values.shape != part.shape:
         return values  # indices into another layout would not be valid here
@@ -134,6 +135,14 @@ def with_part(values: Tensor, part: Tensor, select: Select | None) -> Tensor:
         if not compare(select(twin), part).equal:
             raise ValueError("select does more than pick values")
     return twin
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    """`compare` goes on to measure a difference, which takes most of a nudged run's time."""
+    simple = is_plain(a) and is_plain(b) and a.dtype == b.dtype and a.itemsize > 1
+    if simple and a.is_floating_point() and not a.isnan().any():
+        return torch.equal(a, b.to(a.device))
+    return compare(a, b).equal
 
 
 def tipped_rows(a: Tensor, b: Tensor | None, pushed: list[Tensor | None]) -> Tensor | None:

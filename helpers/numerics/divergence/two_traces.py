@@ -9,6 +9,7 @@ from helpers.errors import InputError
 from helpers.numerics.divergence import circumstances
 from helpers.numerics.divergence.coverage import TraceCoverage, coverage_of, require_what_matters
 from helpers.numerics.divergence.first_fault import placed
+from helpers.numerics.divergence.likeness import alike
 from helpers.numerics.divergence.outcome import SEALED, Divergence
 from helpers.numerics.divergence.pairing import Pairing
 from helpers.numerics.divergence.saved_search import SavedSearch
@@ -38,12 +39,14 @@ def compare_traces(
     found = None
     for ours, theirs in dict.fromkeys((a.runs[n], b.runs[n]) for n in (0, -1)):
         pairing = Pairing(ours, theirs, names or {}, same_inputs=not inputs)
+        if not inputs:
+            _pair_caches(pairing)
         if not (same_loss := _same_loss(a, b, pairing)):
             pairing.places = {p: q for p, q in pairing.places.items() if not p[0].backward}
         sealed = found and replace(found, notes=(*found.notes, SEALED))
         found = placed(pairing, search) or sealed
     last = searches[-1]
-    for place in last.reshaped:
+    for place in last.reshaped + last.moved:
         del pairing.places[place]
     plain = coverage_of(pairing)
     coverage = TraceCoverage(
@@ -56,7 +59,7 @@ def compare_traces(
         largest=0.0 if found else last.largest,
     )
     if found:
-        notes = (*found.notes, *_explanations(found, coverage, last))
+        notes = (*found.notes, *_explanations(found, coverage))
         return replace(found, coverage=coverage, notes=notes), coverage
     if not same_loss:
         raise InputError(f"the forward passes agree, but {OTHER_SUMS}\n{coverage}")
@@ -68,6 +71,16 @@ def compare_traces(
     except ValueError as error:
         raise InputError(str(error)) from None
     return None, coverage
+
+
+def _pair_caches(pairing: Pairing) -> None:
+    """Releases keep a cache in other layouts. The parts that hold the same values are paired."""
+    ours, theirs = (
+        {path: x for path, x in run.made[MODEL].items() if (MODEL, path) not in paired}
+        for run, paired in ((pairing.a, pairing.places), (pairing.b, set(pairing.places.values())))
+    )
+    for path, other in alike(ours, theirs).items():
+        pairing.places[MODEL, path] = MODEL, other
 
 
 def _same_loss(a: Saved, b: Saved, pairing: Pairing) -> bool:
@@ -87,6 +100,8 @@ def _doubts(search: SavedSearch) -> Iterable[str]:
         yield f"the backward pass, which only trace {'A' if a.has_gradients else 'B'} has"
     if search.reshaped:
         yield f"{_listed(search.reshaped)}, whose shapes differ"
+    if search.moved:
+        yield f"{_listed(search.moved)}, where a step has moved between a module and its caller"
     if tipping.at and search.loose:
         where = tipping.at.module or "the model itself"
         ties = f"{counted(tipping.ties, 'near-tie')} fell the other way at {where}"
@@ -98,7 +113,9 @@ def _doubts(search: SavedSearch) -> Iterable[str]:
         yield f"{_listed(search.blind)}, where rounding could hide any fault"
 
 
-def _explanations(found: Divergence, coverage: TraceCoverage, search: SavedSearch) -> Iterable[str]:
+def _explanations(found: Divergence, coverage: TraceCoverage) -> Iterable[str]:
+    if coverage.inputs:
+        yield "the two runs had different inputs, so this may be no fault of the model"
     owners = {name: name.rpartition(".")[0] for name in coverage.weights}
     if own := [name for name, owner in owners.items() if owner in (found.module, found.maker)]:
         yield f"its own weights differ: {some_of(own)}"

@@ -83,7 +83,7 @@ class Ties:
         if len(known) > 1:
             known[:] = [tuple(torch.cat(column) for column in zip(*known, strict=True))]
         own = _finite(choice.scores)
-        nearest = _nearest(own[:, :MATCHED_ON], known[0][0][:, :MATCHED_ON])
+        nearest = nearest_rows(own[:, :MATCHED_ON], known[0][0][:, :MATCHED_ON])
         scores, picked, slack = (column[nearest] for column in known[0])
         slack = slack + allowance(choice.scores.dtype, 1) * _range(scores)
         ours, theirs = _ranked(own, choice.picked), _ranked(scores, picked)
@@ -111,7 +111,7 @@ def _ranked(scores: Float[Tensor, "rows options"], picked: Int[Tensor, "rows pic
     return picked.gather(1, scores.gather(1, picked).argsort(dim=1, stable=True))
 
 
-def _nearest(rows: Tensor, among: Tensor) -> Int[Tensor, " rows"]:
+def nearest_rows(rows: Tensor, among: Tensor) -> Int[Tensor, " rows"]:
     """Two runs may batch, pad or order their tokens differently, so rows are found by value."""
     parts = rows.split(max(1, (1 << 22) // len(among)))
     return torch.cat([torch.cdist(part, among).argmin(1) for part in parts])
