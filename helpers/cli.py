@@ -47,6 +47,13 @@ def capability(text: str) -> str:
     return f"{parts[1]}.{parts[2]}"
 
 
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text, re.MULTILINE)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"is not a regular expression: {error}") from None
+
+
 def parser() -> Parser:
     top = Parser(prog="casebook", description="Run, record and build the Kernel Casebook.")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -129,7 +136,50 @@ def parser() -> Parser:
         help="the rel_l2 to allow; default: values must be equal",
     )
     compare.add_argument("--json", action="store_true", help="print every number, as JSON")
+
+    summary = "find the release of a package at which a command's result changes"
+    _bisect_arguments(command("bisect", summary, "checks.releases.bisect_command"))
     return top
+
+
+def _bisect_arguments(bisect: argparse.ArgumentParser) -> None:
+    bisect.usage = "%(prog)s PACKAGE GOOD BAD [options] -- COMMAND ..."
+    bisect.epilog = "The result is how COMMAND ends. If it exits with 125, the release is skipped."
+    bisect.add_argument("package", metavar="PACKAGE", help="its name, as pip knows it")
+    bisect.add_argument("good", metavar="GOOD", help="a release with the result that you expect")
+    bisect.add_argument("bad", metavar="BAD", help="an older or newer one, with another result")
+    result = bisect.add_mutually_exclusive_group()
+    result.add_argument("--output", action="store_true", help="compare standard output too")
+    result.add_argument(
+        "--match", type=pattern, metavar="REGEX", help="compare what this matches in the output too"
+    )
+    bisect.add_argument("--all", action="store_true", help="go on to each further change")
+    bisect.add_argument("--pre", action="store_true", help="try pre-releases too")
+    bisect.add_argument(
+        "--repeat", type=count, default=1, metavar="N", help="runs that must agree; default: 1"
+    )
+    bisect.add_argument(
+        "--timeout", type=seconds, metavar="SECONDS", help="for each run; a time-out is a result"
+    )
+    bisect.add_argument(
+        "--without",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="make an installed module look absent; may be repeated",
+    )
+    bisect.add_argument("--json", action="store_true", help="print every trial, as JSON")
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """The command to bisect is cut off first, since argparse would drop a `--` of its own."""
+    ours, to_run = list(arguments), []
+    if ours[:1] == ["bisect"] and "--" in ours:
+        cut = ours.index("--")
+        ours, to_run = ours[:cut], ours[cut + 1 :]
+    elif ours[:1] == ["bisect"] and parser().parse_known_args(ours)[1]:
+        raise InputError("put `--` before the command, as in `-- python check.py`")
+    return parser().parse_args(ours, argparse.Namespace(to_run=to_run))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -138,7 +188,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # grammar that no notebook's schema uses. None makes it seem absent.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     try:
-        options = parser().parse_args(arguments)
+        options = parse(sys.argv[1:] if arguments is None else arguments)
         commands = import_module(f"helpers.{options.home}")
         return int(getattr(commands, options.command)(options))
     except BrokenPipeError:

@@ -8,12 +8,13 @@ import sys
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
 from helpers.errors import InputError
-from helpers.isolated import run_to_end
+from helpers.isolated import Ended, run_to_end
 
 # A user's settings say where packages come from. These would say what is installed, or where.
 OVERRULED = ("USER", "UPGRADE", "FORCE_REINSTALL", "IGNORE_INSTALLED", "NO_DEPS", "DRY_RUN")
@@ -40,14 +41,17 @@ def listed_versions(package: str) -> list[Version]:
 
 def would_install(requirement: str, *options: str) -> list[dict[str, Any]]:
     """pip's report of what this environment lacks for `requirement`. It changes nothing."""
-    dry = ("--dry-run", "--quiet", "--report=-", "--target=", "--upgrade-strategy=only-if-needed")
-    report = _pip("install", *dry, *options, requirement)
-    return json.loads(report[report.index("{\n") :])["install"]
+    dry = ("--dry-run", "--target=", "--upgrade-strategy=only-if-needed")
+    with TemporaryDirectory(prefix="casebook-pip-") as scratch:
+        report = Path(scratch, "report.json")
+        _pip("install", *dry, f"--report={report}", *options, requirement)
+        return json.loads(report.read_bytes())["install"]
 
 
 def unpack(requirement: str, folder: Path) -> None:
     """Install one distribution, alone, in a folder. Python compiles what is later imported."""
-    _pip("install", "--quiet", "--no-deps", "--no-compile", f"--target={folder}", requirement)
+    where = (f"--target={folder}", "--prefix=", f"--root={folder.anchor}")
+    _pip("install", "--no-deps", "--no-compile", *where, requirement)
 
 
 def sources() -> str:
@@ -68,12 +72,17 @@ def _pip(*arguments: str) -> str:
     settings |= {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1", "PIP_NO_COLOR": "1"}
     done = run_to_end([sys.executable, "-P", "-m", "pip", *arguments], os.environ | settings)
     if done.status:
-        raise NotInstallable(_cause(done.stderr))
+        raise NotInstallable(_cause(done))
     return done.stdout
 
 
-def _cause(stderr: str) -> str:
+def _cause(done: Ended) -> str:
     """pip's own words, without its list of every version."""
+    stderr = done.stderr
+    if conflict := re.search(r"The conflict is caused by:\n((?: +\S.*\n)+)", done.stdout):
+        return "these conflict: " + "; ".join(map(str.strip, conflict[1].splitlines()))
+    if "no such option" in stderr:
+        return "this pip is too old; 22.2 or later is needed"
     errors = re.findall(r"^(?:ERROR|error): (?!Ignored|Could not find a version)(.+)", stderr, re.M)
     cause = errors[0] if errors else stderr.strip().rpartition("\n")[2]
     return f"{cause} (the index did not answer)" if "Retrying (" in stderr else cause

@@ -23,18 +23,36 @@ def note(**facts: Any) -> None:
             notes.write(json.dumps(facts) + "\n")
 
 
+def keep_bytecode(loader: Any) -> None:
+    """pip compiled nothing, so under PYTHONDONTWRITEBYTECODE each run would compile it all."""
+    get_code = loader.get_code
+
+    def writing(name: str) -> Any:
+        setting, sys.dont_write_bytecode = sys.dont_write_bytecode, False
+        try:
+            return get_code(name)
+        finally:
+            sys.dont_write_bytecode = setting
+
+    if sys.dont_write_bytecode:
+        loader.get_code = writing
+
+
 class Finder:
     """Stands before the working directory, where a checkout of the same package may lie."""
 
-    def __init__(self, homes: dict[str, str], folder: str) -> None:
-        self.homes, self.folder = homes, folder + os.sep
+    def __init__(self, homes: dict[str, str], folders: list[str]) -> None:
+        self.homes, self.folders = homes, tuple(folder + os.sep for folder in folders)
+        self.folder = self.folders[0]  # the release's own
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name in self.homes:
             path = [self.homes[name]]
-        elif not any(str(one).startswith(self.folder) for one in path or ()):
+        elif not any(str(one).startswith(self.folders) for one in path or ()):
             return None
         spec = PathFinder.find_spec(name, path)
+        if spec and spec.loader and str(spec.origin).startswith(self.folders):
+            keep_bytecode(spec.loader)
         if spec and spec.loader and str(spec.origin).startswith(self.folder):
             if name in self.homes:
                 note(imported=name)
@@ -77,7 +95,7 @@ def start() -> None:
         settings = json.load(file)
     for name in settings["hidden"]:
         sys.modules[name] = None  # type: ignore[assignment]
-    sys.meta_path.insert(0, Finder(settings["homes"], settings["folders"][0]))
+    sys.meta_path.insert(0, Finder(settings["homes"], settings["folders"]))
     for folder in settings["folders"]:
         site.addsitedir(folder)  # for its .pth files
     elsewhere = [folder for folder in sys.path if folder != HERE]

@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.machinery import all_suffixes
 from importlib.metadata import packages_distributions
 from pathlib import Path
@@ -22,6 +22,7 @@ from helpers.isolated import Ended, run_to_end
 
 STRAYS = {"test", "tests", "docs", "examples", "benchmarks", "scripts"}  # shipped by mistake
 MOST_HIDDEN = 4
+NOT_STARTED = 127
 
 
 @dataclass(frozen=True)
@@ -107,11 +108,25 @@ def _attempt(
             "PYTHONPATH": _before("PYTHONPATH", [scratch, *release.folders]),
             "PATH": _before("PATH", programs),
         }
-        ended = run_to_end(command, {**os.environ, **variables, **paths}, timeout)
+        try:
+            ended = run_to_end(command, {**os.environ, **variables, **paths}, timeout)
+        except OSError as error:
+            ended = _not_started(command[0], error)
         notes = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
-    ended = replace(ended, stdout=ended.stdout.replace(scratch, "<startup>"))
+    stdout, stderr = (text.replace(scratch, "<startup>") for text in (ended.stdout, ended.stderr))
+    ended = Ended(ended.status, stdout, stderr)
     imported = any("imported" in one for one in notes)
     return Launch(ended, imported, hidden, [one for one in notes if "failed" in one])
+
+
+def _not_started(program: str, error: OSError) -> Ended:
+    """As a shell would report it. The program may be one that only other releases have."""
+    words = f"cannot run {program!r}: {error.strerror}"
+    if " " in program:
+        words += "; give the command as separate words, or to `sh -c`"
+    elif program.endswith(".py"):
+        words += "; put `python` before it"
+    return Ended(NOT_STARTED, "", words)
 
 
 def _before(variable: str, folders: Sequence[Path | str]) -> str:
