@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 
 from helpers import compare, load_weight
 from helpers.checkpoints.reader import Checkpoint
+from helpers.checks.releases.calling import in_release
 from helpers.errors import InputError
 from helpers.systems.deepseek_v4 import fp8
 from helpers.systems.deepseek_v4.attention_oracle import AttentionOracle
@@ -47,3 +48,41 @@ def test_the_path_follows_the_tensors_under_either_naming(tmp_path):
     assert projection.wo_a.func is fp8.grouped_matmul and error(projection, 0) < 0.05
     with pytest.raises(InputError, match="layer 1 has no wo_a"):
         OutputProjection.load(Checkpoint(tmp_path), 1, "cpu")
+
+
+def layer_results():
+    """For each kind of layer, with the same weights in any release.
+
+    The whole layer starts at position 0: in 5.17, a later start unmasks compressed entries.
+    """
+    import torch
+
+    from helpers import load_weight
+    from helpers.checkpoints.reader import Checkpoint
+    from helpers.systems.deepseek_v4.attention_oracle import AttentionOracle, modeling
+    from helpers.systems.deepseek_v4.o_projection import read_config
+    from helpers.systems.deepseek_v4.samples import MODELOPT_EXPORT
+
+    export, positions, layers = Checkpoint(MODELOPT_EXPORT), torch.arange(140), []
+    for layer in range(3):
+        weights = (load_weight(export, f"model.layers.{layer}.attn.wo_{x}") for x in "ab")
+        oracle = AttentionOracle(read_config(export), layer, *weights)
+        torch.manual_seed(layer)
+        for name, parameter in sorted(oracle.attention.named_parameters()):
+            if parameter.ndim == 2 and not name.startswith(("o_a_proj", "o_b_proj")):
+                parameter.normal_(std=parameter.shape[1] ** -0.5)
+        o, out = oracle.run(torch.randn(140, 64), positions)
+        far = oracle.project(o, 1_000_000 + positions)
+        layers.append([one.tolist() for one in (o, out, far)])
+    return {"masks by name": hasattr(modeling, "create_compression_mask"), "layers": layers}
+
+
+def test_the_oracle_gives_the_same_through_both_interfaces():
+    here = layer_results()
+    there = in_release(
+        "transformers", "5.17.0" if here["masks by name"] else "5.27.1", layer_results
+    )
+    assert there["masks by name"] != here["masks by name"]
+    for ours, theirs in zip(here["layers"], there["layers"], strict=True):
+        for one, other in zip(ours, theirs, strict=True):
+            assert compare(torch.tensor(one), torch.tensor(other)).rel_l2 < 1e-5
