@@ -37,6 +37,8 @@ parts:
       - file: manual/your-own-bug
         title: Your own bug
       - file: manual/toolkit
+      - file: manual/models
+        title: Check a model
       - file: manual/tolerances
       - file: manual/checkpoints
       - file: manual/megatron

@@ -17,7 +17,7 @@ Select = Callable[[Tensor], Tensor]
 
 
 class State:
-    """A model's buffers, submodules and attributes. A list or other object in it is not copied."""
+    """A model's buffers, submodules and attributes. Other objects are not copied."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
@@ -77,7 +77,7 @@ class Run(NamedTuple):
     @contextmanager
     def from_start(self) -> Iterator["Run"]:
         """A repeated run leaves no mark on the model. No run moves the random state."""
-        now = self.start and State(self.model)
+        now = self.start and type(self.start)(self.model)
         devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         try:
             if self.start:

@@ -67,7 +67,7 @@ class ModelCheck(Verdict):
         return next((found.script for found in self.evidence.values()), None)
 
     def _not_looked_for(self) -> frozenset[str]:
-        return frozenset(NAMES) - set(self.passed)
+        return self.skipped | (frozenset(NAMES) - set(self.passed))
 
     def _evidence_lines(self) -> Iterable[str]:
         yield from map(str, self.evidence.values())
