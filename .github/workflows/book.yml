@@ -100,6 +100,7 @@ jobs:
       - id: pages
         uses: actions/deploy-pages@v4
 
+  # Red only for news. A fault that is gone from its claim's `mended_in` on leaves it green.
   upstream:
     if: github.event_name == 'schedule' || inputs.upstream
     runs-on: ubuntu-latest
@@ -109,7 +110,7 @@ jobs:
       - uses: ./.github/setup
       - run: make upgrade
       - run: .venv/bin/casebook run
-      - name: Report the claims that no longer reproduce
+      - name: Report what the chapters did not expect
         if: ${{ !cancelled() }}
         run: .venv/bin/casebook report | tee -a "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
