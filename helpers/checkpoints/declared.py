@@ -53,9 +53,9 @@ def read_rules(checkpoint: Checkpoint) -> Rules:
         if "config_groups" in section:
             return compressed_rules(section, checkpoint, others)
         if method == "mxfp4":
-            return _mxfp4(section, others)
+            return _mxfp4(section, config, others)
         if method == "torchao":
-            return _torchao(section, others)
+            return _torchao(section, config, others)
         usual = _not_understood(checkpoint, section) or (PLAIN if config else Rule())
         return base or (lambda name: usual)
     except InputError:
@@ -83,9 +83,11 @@ def _other_names(name: str, multimodal: bool) -> list[str]:
     return [other for one in names for other in respellings(one)] if multimodal else names[1:]
 
 
-def _unless_skipped(patterns: Any, rules: Rules, others: OtherNames, suffix: str = "") -> Rules:
+def _unless_skipped(
+    patterns: Any, config: dict[str, Any], rules: Rules, others: OtherNames, suffix: str = ""
+) -> Rules:
     """Apply transformers' list of exceptions. It converts a layer's experts all together."""
-    skipped = StartsOrEnds(patterns)
+    skipped = StartsOrEnds(patterns, config.get("transformers_version"))
 
     def rule(name: str) -> Rule:
         found, expert = rules(name), EXPERT.fullmatch(name)
@@ -110,20 +112,20 @@ def _fp8(section: dict[str, Any], config: dict[str, Any], others: OtherNames) ->
         return usual.or_plain() if IMPLICITLY_PLAIN.search(name) else usual
 
     patterns = section.get("modules_to_not_convert") or section.get("ignored_layers")
-    return _unless_skipped(patterns, rule, others)
+    return _unless_skipped(patterns, config, rule, others)
 
 
-def _mxfp4(section: dict[str, Any], others: OtherNames) -> Rules:
+def _mxfp4(section: dict[str, Any], config: dict[str, Any], others: OtherNames) -> Rules:
     """transformers converts the experts, and nothing else."""
 
     def rule(name: str) -> Rule:
         routed = EXPERTS.search(name) and "shared" not in name
         return Rule(("mxfp4",) if routed else ("mxfp4", "plain"), blanket=True)
 
-    return _unless_skipped(section.get("modules_to_not_convert"), rule, others)
+    return _unless_skipped(section.get("modules_to_not_convert"), config, rule, others)
 
 
-def _torchao(section: dict[str, Any], others: OtherNames) -> Rules:
+def _torchao(section: dict[str, Any], config: dict[str, Any], others: OtherNames) -> Rules:
     """It converts linear layers, and tries its list of exceptions on each parameter's name."""
     recipe = section.get("quant_type")
     recipe = recipe.get("default", {}) if isinstance(recipe, dict) else {}
@@ -144,7 +146,7 @@ def _torchao(section: dict[str, Any], others: OtherNames) -> Rules:
         in_a_stack = EXPERT.fullmatch(name)  # as transformers holds them, they are no linear layers
         return usual.or_plain() if in_a_stack or LAST_LAYER.search(name) else usual
 
-    return _unless_skipped(section.get("modules_to_not_convert"), rule, others, ".weight")
+    return _unless_skipped(section.get("modules_to_not_convert"), config, rule, others, ".weight")
 
 
 def _modelopt(

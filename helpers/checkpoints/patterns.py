@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+WHOLE_PARTS_SINCE = (5, 21)
+
 
 class Names:
     """ModelOpt's rule: names, shell wildcards and `re:` patterns.
@@ -45,13 +47,18 @@ class WholeNames:
 
 
 class StartsOrEnds:
-    """transformers' rule: a regular expression that matches a name's start, or its literal end."""
+    """transformers' rule: a regular expression that matches a name's start, or its literal end.
 
-    def __init__(self, patterns: Any) -> None:
+    From release 5.21, the start that matches must stop at a dot or at the name's end.
+    """
+
+    def __init__(self, patterns: Any, release: Any = None) -> None:
         self.ends = tuple(_listed(patterns))
         starts = [re.compile(pattern) for pattern in self.ends]
         if not any(start.groups or start.flags != re.UNICODE for start in starts):
             starts = [re.compile("|".join(self.ends) or "(?!)")]  # lists run to thousands of names
+        if tuple(map(int, re.findall(r"\d+", str(release))[:2])) >= WHOLE_PARTS_SINCE:
+            starts = [re.compile(rf"(?:{one.pattern})(?:(?<=\.)|(?![^.]))") for one in starts]
         self.starts = starts
 
     def __contains__(self, name: str) -> bool:

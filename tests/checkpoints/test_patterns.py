@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from helpers.checkpoints.declared import read_rules
@@ -19,8 +20,9 @@ GROUPS = {"g": {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 
 
 @pytest.fixture
 def left_plain(written):
-    def ask(section, names=NAMES):
-        rules = read_rules(Checkpoint(written({}, quantization_config=section)))
+    def ask(section, names=NAMES, release=transformers.__version__):
+        folder = written({}, quantization_config=section, transformers_version=release)
+        rules = read_rules(Checkpoint(folder))
         return sorted(name for name in names if rules(name).formats == ("plain",))
 
     return ask
@@ -54,9 +56,27 @@ def test_modelopts_wildcards_stand_for_the_layers_that_it_left(left_plain):
 def test_transformers_list(left_plain, key):
     linear = [name for name in NAMES if "experts" not in name]
     valid = [pattern for pattern in ASKED["patterns"] if not pattern.startswith("*")]
-    for patterns in [*([pattern] for pattern in valid), valid[2:5], ["(lm)_head", "(?i)MODEL.*q"]]:
+    odd = [["(lm)_head", "(?i:MODEL).*o_proj"], ["model.layers.1."], ["lm|model.layers.1"]]
+    for patterns in [*([pattern] for pattern in valid), valid[2:5], *odd]:
         theirs = sorted(name for name in linear if not should_convert_module(name, patterns))
         assert left_plain({"quant_method": "fp8", key: patterns}, linear) == theirs, patterns
+
+
+@pytest.mark.parametrize(
+    ("release", "also_the_longer_name"),
+    [("4.57.1", True), ("5.20.2", True), (None, True), ("5.21.0", False), ("6.0.0.dev0", False)],
+)
+def test_the_list_is_read_as_the_release_that_wrote_it_did(
+    left_plain, release, also_the_longer_name
+):
+    gate = "model.layers.1.mlp.gate"
+    section = {"quant_method": "fp8", "modules_to_not_convert": [gate]}
+    assert left_plain(section, release=release) == [gate] + [f"{gate}_proj"] * also_the_longer_name
+
+
+def test_an_older_releases_pattern_may_set_a_flag(left_plain):
+    section = {"quant_method": "fp8", "modules_to_not_convert": ["x", "(?i)MODEL.*q"]}
+    assert left_plain(section, ["model.q_proj", "model.k_proj"], "5.17.0") == ["model.q_proj"]
 
 
 @pytest.mark.parametrize("method", ["fp8", "mxfp4"])
