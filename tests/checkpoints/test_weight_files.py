@@ -1,5 +1,6 @@
 """Which files are read, judged against from_pretrained itself."""
 
+import hashlib
 import json
 import shutil
 import threading
@@ -177,7 +178,8 @@ def hub(tmp_path, monkeypatch):
             elif (folder / name).is_file():
                 status, body = 200, (folder / name).read_bytes()
             self.send_response(status)
-            headers = {"ETag": name, "X-Repo-Commit": "0" * 40, "Content-Length": len(body)}
+            tag = hashlib.sha256(body).hexdigest()  # huggingface_hub 2 insists on a digest
+            headers = {"ETag": tag, "X-Repo-Commit": "0" * 40, "Content-Length": len(body)}
             for key, value in (headers | ({} if body else {"X-Error-Code": error})).items():
                 self.send_header(key, value)
             self.end_headers()
