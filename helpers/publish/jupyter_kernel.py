@@ -4,8 +4,10 @@ import ast
 import json
 import os
 import signal
+import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -38,6 +40,10 @@ class Kernel(AsyncKernelManager):
 
     def __init__(self, package: Path, folder: Path | None = None, **options: Any) -> None:
         specs = KernelSpecManager(kernel_dirs=[])
+        if sys.platform == "linux":
+            # Jupyter picks free ports, and the kernel binds them a second later: another run may
+            # take one meanwhile. These sockets have a name of their own, and leave no file.
+            options = {"transport": "ipc", "ip": f"@casebook-{uuid.uuid4().hex}"} | options
         super().__init__(kernel_name="python3", kernel_spec_manager=specs, **options)
         self.package, self.folder = package, folder
         self.stopped: str | None = None
