@@ -25,7 +25,7 @@ pages: $(SETUP)
 	$(PY) -m helpers build
 
 test: lint
-	$(PY) -m pytest -q
+	$(PY) -m pytest -q -n $(JOBS) --dist worksteal
 	$(PY) -m helpers run --jobs $(JOBS) --strict --rerun
 	$(PY) -m helpers build
 	$(PY) -m pytest -q -m site -n $(JOBS) --dist worksteal

@@ -14,14 +14,18 @@ sys.modules["causal_conv1d"] = None  # so transformers must not find this CUDA-o
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config):
-    """Spread a plain `pytest` over the cores. Chosen files, and `-n 0`, run in one process."""
+    """Spread a plain `pytest` over the cores. Chosen files, and `-n 0`, run in one process.
+
+    Each worker, and whatever it starts, gets one thread, however the workers were asked for.
+    """
     everything = config.args_source == config.ArgsSource.TESTPATHS and not config.option.keyword
     plain = everything and config.option.markexpr == "not site" and not config.option.usepdb
     in_worker = hasattr(config, "workerinput")
     if plain and not in_worker and getattr(config.option, "numprocesses", 0) is None:
         config.option.numprocesses = min(4, len(os.sched_getaffinity(0)))
         config.option.dist = "worksteal"
-        os.environ["OMP_NUM_THREADS"] = "1"
+    if getattr(config.option, "numprocesses", None):
+        os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,15 +29,9 @@ def compile_for(capability, shared_bytes):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-@pytest.fixture(scope="module")
-def compiled():
-    with ThreadPoolExecutor(min(len(SHARED), os.cpu_count())) as pool:
-        yield {card: pool.submit(compile_for, card, limit) for card, limit in SHARED.items()}
-
-
 @pytest.mark.parametrize("capability", SHARED)
-def test_every_triton_kernel_compiles_and_fits(compiled, capability):
-    result = compiled[capability].result()
+def test_every_triton_kernel_compiles_and_fits(capability):
+    result = compile_for(capability, SHARED[capability])
     assert result["missed"] == [] and result["launches"]
     assert all(one["cubin"] and one["arch"] == capability for one in result["launches"])
     assert [one for one in result["launches"] if one["shared"] > SHARED[capability]] == []
