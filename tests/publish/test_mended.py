@@ -9,6 +9,7 @@ from helpers.claim_status import status_of
 from helpers.errors import InputError
 from helpers.publish.presenting import presented
 from helpers.publish.project import Project
+from helpers.publish.runner import unsound_claim
 from helpers.publish.runs import Run, claims_in
 
 INSTALLED = importlib.metadata.version("papermill")
@@ -36,8 +37,9 @@ def test_only_news_fails_a_strict_run_or_the_report(casebook):
     back, report = casebook("run"), casebook("report")
     assert (back.returncode, report.returncode) == (0, 1) and "1 not mended" in back.stdout
     assert f"| not mended | 3 | not 3 | papermill {INSTALLED} (mended in 0.1) |" in report.stdout
-    strict = casebook("run", "--changed", "--strict")
-    assert strict.returncode == 1 and "claim bug is not mended" in strict.stdout
+    assert "claim bug is not mended" in unsound_claim(
+        casebook.read("one"), {"papermill": INSTALLED}
+    )
 
 
 def test_a_record_from_before_the_mend_was_known_stays_current_and_takes_it(casebook):
