@@ -71,9 +71,9 @@ def bisect_releases(
         _check_end(name, trials[end], listed, is_good=end == 0)
     ends = list(trials.values())
     _check_ends_differ(probe, name, *ends)
-    unseen = not ends[0].imported  # it may read the release's files, or run its binary
-    if repeat == 1 and (probe.reads_output or unseen):
-        probe.confirm(ends[0])
+    # Output that holds a time would blame any release. So the good end is run again, unless the
+    # next release shows that a result can recur. A command that imports nothing is as doubtful.
+    doubtful = repeat == 1 and (probe.reads_output or not ends[0].imported)
 
     results = {place: trial.result for place, trial in trials.items()}
     while (place := halving.next_place(results, every)) is not None:
@@ -81,6 +81,12 @@ def bisect_releases(
         trials[place] = _judged(attempt(place, left), *ends)
         results[place] = trials[place].result
         finished(trials[place])
+        if doubtful and results[place]:
+            doubtful = False
+            if results[place] not in (end.result for end in ends):
+                probe.confirm(ends[0])
+    if doubtful:
+        probe.confirm(ends[0])
 
     changes = []
     for a, b in halving.changes(results, every):
