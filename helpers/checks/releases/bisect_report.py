@@ -118,7 +118,7 @@ def _doubts(change: Change) -> Iterator[str]:
         yield f"at {after.version} the cause may be a dependency: {', '.join(moved)}."
     if before.hidden != after.hidden:
         names = ", ".join(sorted({*before.hidden} ^ {*after.hidden}))
-        yield f"only one side of {after.version} ran with {names} hidden. --without hides it in all."
+        yield f"only one side of {after.version} had {names} hidden. --without hides it in all."
     if all(trial.version in _output(trial) for trial in (before, after)):
         yield "the output holds the release's own number. --match can leave that out."
 
