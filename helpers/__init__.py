@@ -44,6 +44,7 @@ _HOMES = {
     "first_nonfinite": "numerics.nonfinite",
     "load_weight": "checkpoints.weights",
     "shrink": "numerics.shrinking",
+    "trace": "numerics.divergence.saving",
     "tiny_model": "checks.models.tiny",
 }
 
