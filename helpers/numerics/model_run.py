@@ -26,6 +26,10 @@ class State:
         buffers = [b for b in model.buffers() if is_plain(b)]
         self._values = [(buffer, buffer.detach().to("cpu", copy=True)) for buffer in buffers]
 
+    def taken_again(self, model: nn.Module) -> "State":
+        """The same things, as they are now."""
+        return State(model)
+
     def restore(self) -> None:
         for table, contents in self._tables:
             for name in table.keys() - contents.keys():
@@ -77,7 +81,7 @@ class Run(NamedTuple):
     @contextmanager
     def from_start(self) -> Iterator["Run"]:
         """A repeated run leaves no mark on the model. No run moves the random state."""
-        now = self.start and type(self.start)(self.model)
+        now = self.start and self.start.taken_again(self.model)
         devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         try:
             if self.start:

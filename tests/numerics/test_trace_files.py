@@ -1,6 +1,5 @@
 """Writing and reading traces: what is kept, what is left alone, and what is refused."""
 
-import copy
 import json
 import random
 from pathlib import Path
@@ -107,11 +106,13 @@ def test_watching_changes_neither_the_run_nor_what_follows(tmp_path):
     torch.testing.assert_close(two_calls(traced), two_calls(lambda m: m(X)), rtol=0, atol=0)
 
 
-def test_a_cache_that_is_passed_in_grows_by_one_step(tmp_path):
+@pytest.mark.parametrize("copyable", [True, False])
+def test_a_cache_that_is_passed_in_grows_by_one_step(tmp_path, copyable):
     small = Small("Llama", torch.float32, 0)
+    with torch.set_grad_enabled(not copyable):
+        cache, twin = (small.model(small.ids).past_key_values for _ in range(2))
     with torch.no_grad():
-        cache = small.model(small.ids).past_key_values
-        twin, ids = copy.deepcopy(cache), small.ids[:, :1]
+        ids = small.ids[:, :1]
         logits = small.model(ids, past_key_values=twin).logits
     path = trace(small.model, ids, kwargs={"past_key_values": cache}, to=tmp_path / "a")
     run = read_trace(path).runs[0]

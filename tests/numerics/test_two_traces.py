@@ -113,6 +113,7 @@ def test_different_inputs_are_flagged_whether_or_not_the_results_differ(saved):
     assert first_divergence(path, saved(model, kwargs={"x": X})) is None
     found = first_divergence(path, saved(model, X + 1))
     assert found.maker is None and "made by: the inputs, which differ" in str(found)
+    assert first_divergence(path, saved(model, X[:2])).makers == ()
     found = first_divergence(path, saved(model, X, kwargs={"scale": 2.0}))
     assert found.coverage.inputs == ("input['scale']",) and "different inputs" in str(found)
     with pytest.warns(PartlyCompared, match=r"the inputs differ: input\['mask'\]"):

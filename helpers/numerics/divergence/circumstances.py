@@ -62,7 +62,7 @@ def circumstances_of(run: Run) -> Circumstances:
     for name, values in (*model.named_parameters(), *model.named_buffers()):
         module, _, own = name.rpartition(".")
         weights[f"{names[module]}.{own}".lstrip(".")] = values
-    given = {leaf.path: leaf.value for side in (run.args, run.kwargs) for leaf in leaves(side)}
+    given = {leaf.path: leaf.value for leaf in leaves(dict(enumerate(run.args)) | run.kwargs)}
     arguments = {p: x for p, x in given.items() if isinstance(x, bool | int | float | str)}
     arrays = {p: x for p, x in given.items() if is_numeric(x) and p not in arguments}
     facts = plain(dict(_machine(model)) | dict(_model(model)))
@@ -116,7 +116,7 @@ def _unmatched(
     changed = [path for path in ours if path in theirs and not same(ours[path], theirs[path])]
     free = [path for path in theirs if path not in ours]
     for path in (path for path in ours if path not in theirs):
-        moved = (other for other in free if _is_named(other) != _is_named(path))
+        moved = (other for other in free if _may_be_one(path, other))
         if twin := next((other for other in moved if same(ours[path], theirs[other])), None):
             free.remove(twin)
         else:
@@ -124,8 +124,10 @@ def _unmatched(
     return changed + free
 
 
-def _is_named(path: str) -> bool:
-    return not path[1].isdigit()
+def _may_be_one(path: str, other: str) -> bool:
+    """Two parts of one argument, as in a cache's two layouts, or a positional and a named one."""
+    ours, theirs = (one.partition("]")[0] for one in (path, other))
+    return (ours == theirs and "." in path + other) or ours[1:].isdigit() != theirs[1:].isdigit()
 
 
 def _fingerprints(arrays: Mapping[str, Any]) -> dict[str, Fingerprint]:
@@ -193,4 +195,4 @@ def _settings(prefix: str, settings: Mapping[Any, Any]) -> Iterator[tuple[str, A
 
 
 def _listed(names: Iterable[str]) -> str | None:
-    return ", ".join(sorted(set(names))) or None
+    return " and ".join(sorted(set(names))) or None

@@ -16,21 +16,25 @@ from helpers.numerics.comparison import compare
 from helpers.numerics.conversion import is_plain
 from helpers.numerics.model_run import State, overwrite
 
-DEEPEST = 5  # a cache holds a list of layers, which hold lists of tensors
+DEEPEST = 8  # a cache holds caches, which hold lists of layers, which hold lists of tensors
 EVERY_MODULE_HAS = frozenset(vars(nn.Module()))
 
 
 class DeepState(State):
-    """Also what lies inside the modules' attributes, and Python's and NumPy's random states."""
+    """Also what lies inside attributes and arguments, and Python's and NumPy's random states.
 
-    def __init__(self, model: nn.Module) -> None:
+    The arguments count since not every cache can be copied: one with gradients cannot.
+    """
+
+    def __init__(self, model: nn.Module, arguments: Iterable[Any]) -> None:
         super().__init__(model)
+        self._arguments = [value for value in arguments if not isinstance(value, Tensor)]
         self._undo: list[Callable[[], Any]] = [
             partial(random.setstate, random.getstate()),
             partial(np.random.set_state, np.random.get_state()),
         ]
         seen = {id(values) for values in (*model.parameters(), *model.buffers())}
-        level = [
+        level = self._arguments + [
             value
             for module in model.modules()
             for name, value in vars(module).items()
@@ -40,6 +44,9 @@ class DeepState(State):
             new = {id(value): value for value in level if id(value) not in seen}
             seen.update(new)
             level = [part for value in new.values() for part in self._keep(value)]
+
+    def taken_again(self, model: nn.Module) -> State:
+        return DeepState(model, self._arguments)
 
     def restore(self) -> None:
         super().restore()

@@ -15,6 +15,7 @@ from helpers.numerics.comparison import compare
 from helpers.numerics.distances import ONE_ROW, Distance, as_rows, distance
 from helpers.numerics.divergence.attribution import GROWTH, Verdict, error_between, own_allowance
 from helpers.numerics.divergence.first_fault import MOST_STEPS, Pair, Search
+from helpers.numerics.divergence.layer_errors import Layer
 from helpers.numerics.divergence.magnification import Gain
 from helpers.numerics.divergence.outcome import Divergence
 from helpers.numerics.divergence.pairing import Pairing
@@ -77,9 +78,12 @@ class SavedSearch(Search):
         self.verdicts = verdicts = self._verdicts(first)
         report = self._report(first)
         maker = verdicts[first].maker
+        layers = [layer._replace(own_error=None) for layer in report.layers]
+        if not report.difference:  # the shapes differ, perhaps since those of the inputs do
+            layers = [x._replace(role=_role(x, maker)) for x in layers]
         return replace(
             report,
-            layers=tuple(layer._replace(own_error=None) for layer in report.layers),
+            layers=tuple(layers),
             maker=report.maker if report.difference else maker and maker.module,
             from_inputs=maker is None,
         )
@@ -274,6 +278,10 @@ class SavedSearch(Search):
 
     def _nan_origin(self) -> None:
         """That takes another run."""
+
+
+def _role(layer: Layer, maker: Call | None) -> str:
+    return "makes" if layer[:3] == maker else "agrees" if layer.role == "agrees" else "inherits"
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

@@ -88,7 +88,7 @@ def capture(
     run = Run(model, inputs, dict(kwargs or {}), select, objective)
     circumstances = circumstances_of(run)
     sealed = any(map(wrappers.is_sealed, model.modules()))
-    start = DeepState(model) if sensitivity or sealed else None
+    start = DeepState(model, [*inputs, *run.kwargs.values()]) if sensitivity or sealed else None
     first = Trace(run)
     first.run = first.run._replace(start=start)
     traces = [first, Trace(first.run._replace(opened=True))] if sealed else [first]

@@ -1,0 +1,38 @@
+"""The planted faults and controls of `first_divergence`, with each model saved as a trace first.
+
+Run it from the project's root: python -m tests.benchmarks.trace_detection
+"""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from helpers import first_divergence
+from helpers.numerics.divergence.saving import trace
+from tests.benchmarks.detection import outcomes, work
+from tests.numerics import planted_faults as planted
+from tests.numerics.small_models import DTYPES
+
+SEEDS = [100]  # it was not used to set a threshold
+CONTROLS = [name for name in planted.CONTROLS if name.startswith("first_divergence")]
+FAULTS = ["scaled_layer", "one_value_in_a_layer", "behind_a_mask", "after_fp8", "wrapped"]
+FAULTS += ["missing_gradient", "overwritten_in_place", "router_bias"]
+
+
+def diverges(small, model=None, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        a = trace(small.trusted, small.ids, to=Path(folder, "a"), **options)
+        b = trace(model or small.model, small.ids, to=Path(folder, "b"), **options)
+        return first_divergence(a, b, covered=lambda coverage: None)
+
+
+def rate(name, dtype):
+    results = list(outcomes(planted.CONTROLS.get(name) or getattr(planted, name), dtype, SEEDS))
+    return f"{name}, {dtype}: right in {sum(results)} of {len(results)}"
+
+
+if __name__ == "__main__":
+    planted.diverges = diverges
+    for dtype in DTYPES[::-1]:
+        for name in CONTROLS + FAULTS:
+            print(work(partial(rate, name, dtype)), flush=True)
