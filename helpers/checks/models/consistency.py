@@ -107,7 +107,9 @@ def _prepare(
         with snapshot:
             logits = ways.alone(model, ids)
     except Exception as error:
-        raise InputError(f"nothing could be compared: on a plain pass, {reason_for(error)}") from error
+        raise InputError(
+            f"nothing could be compared: on a plain pass, {reason_for(error)}"
+        ) from error
     if logits.ndim != 2 or len(logits) != len(ids):
         raise InputError(f"for {len(ids)} tokens, its logits have the shape {list(logits.shape)}")
     dtype, note = working_dtype([logits], lambda: ways.alone(model, ids))
