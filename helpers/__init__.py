@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from helpers.checks.decode import check_decode
     from helpers.checks.models.consistency import check_model
     from helpers.checks.models.tiny import tiny_model
+    from helpers.checks.releases.calling import in_release, in_releases
     from helpers.numerics.comparison import compare
     from helpers.numerics.diagnosis.experiments import diagnose
+    from helpers.numerics.divergence.saving import trace
     from helpers.numerics.divergence.search import first_divergence
     from helpers.numerics.nonfinite import first_nonfinite
     from helpers.numerics.shrinking import shrink
@@ -29,9 +31,12 @@ __all__ = [
     "diagnose",
     "first_divergence",
     "first_nonfinite",
+    "in_release",
+    "in_releases",
     "load_weight",
     "shrink",
     "tiny_model",
+    "trace",
 ]
 
 _HOMES = {
@@ -42,10 +47,12 @@ _HOMES = {
     "diagnose": "numerics.diagnosis",
     "first_divergence": "numerics.divergence",
     "first_nonfinite": "numerics.nonfinite",
+    "in_release": "checks.releases.calling",
+    "in_releases": "checks.releases.calling",
     "load_weight": "checkpoints.weights",
     "shrink": "numerics.shrinking",
-    "trace": "numerics.divergence.saving",
     "tiny_model": "checks.models.tiny",
+    "trace": "numerics.divergence.saving",
 }
 
 usage.watch_if_asked()

@@ -21,7 +21,9 @@ class State:
 
     def __init__(self, model: nn.Module) -> None:
         modules = [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
-        tables = [table for m in modules for table in (vars(m), m._buffers, m._modules)]
+        tables: list[dict[str, Any]] = [
+            table for m in modules for table in (vars(m), m._buffers, m._modules)
+        ]
         self._tables = [(table, dict(table)) for table in tables]
         buffers = [b for b in model.buffers() if is_plain(b)]
         self._values = [(buffer, buffer.detach().to("cpu", copy=True)) for buffer in buffers]

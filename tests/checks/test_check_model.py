@@ -170,9 +170,7 @@ def test_a_script_builds_its_own_model(source, tmp_path):
     """BERT that is not told that it is a decoder looks ahead, and BioGPT cannot pack."""
     if source in ("name", "config"):
         config = transformers.BioGptConfig(hidden_act="relu")
-        report = check_model(
-            config if source == "config" else "biogpt", tiny=True, paths="packing"
-        )
+        report = check_model(config if source == "config" else "biogpt", tiny=True, paths="packing")
     else:
         model = tiny_model("bert", is_decoder=False)
         model.save_pretrained(tmp_path / "it's here")

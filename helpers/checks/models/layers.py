@@ -7,7 +7,7 @@ Settings = dict[str, Any]
 COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
 OTHER_COUNTS = (
     *("encoder_layers", "num_decoder_layers", "num_encoder_layers", "num_blocks", "depth"),
-    *("num_global_layers", "conf_num_hidden_layers", "num_layers_per_stack"),
+    *("num_global_layers", "conf_num_hidden_layers"),
 )
 # Lists of layers' numbers; counts of the first layers, which are of another kind; and periods.
 NUMBERS = (
@@ -44,6 +44,8 @@ def with_few_layers(settings: Settings) -> Settings:
             new[name] = min(value, PERIODS.get(name, FEWEST))
     if new.get("ple_layer_ids"):  # counted from 1
         new["ple_layer_ids"] = [1]
+    if "num_layers_per_stack" in new:  # its configuration works the total out from this
+        new["num_layers_per_stack"] = None
     if "moe_layer_end_index" in new:
         new["moe_layer_end_index"] = len(kept) - 1
     if "attention_types" in new:  # GPT-Neo states its layers twice

@@ -17,8 +17,10 @@ from helpers.errors import InputError
 from helpers.isolated import Ended, run_to_end
 
 # A user's settings say where packages come from. These would say what is installed, or where.
-OVERRULED = ("USER", "UPGRADE", "FORCE_REINSTALL", "IGNORE_INSTALLED", "NO_DEPS", "DRY_RUN")
-OVERRULED += ("REQUIRE_VIRTUALENV", "REQUIRE_VENV", "QUIET", "VERBOSE")
+OVERRULED = (
+    *("USER", "UPGRADE", "FORCE_REINSTALL", "IGNORE_INSTALLED", "NO_DEPS", "DRY_RUN"),
+    *("REQUIRE_VIRTUALENV", "REQUIRE_VENV", "QUIET", "VERBOSE"),
+)
 SOURCE = re.compile(r"^[^=]*\.((extra-)?index-url|find-links|no-index)=.*", re.MULTILINE)
 
 
