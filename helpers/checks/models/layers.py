@@ -46,6 +46,8 @@ def with_few_layers(settings: Settings) -> Settings:
         new["ple_layer_ids"] = [1]
     if "num_layers_per_stack" in new:  # its configuration works the total out from this
         new["num_layers_per_stack"] = None
+    if new.get("block_types"):  # a pattern that repeats
+        new["block_types"] = list(dict.fromkeys(new["block_types"]))
     if "moe_layer_end_index" in new:
         new["moe_layer_end_index"] = len(kept) - 1
     if "attention_types" in new:  # GPT-Neo states its layers twice

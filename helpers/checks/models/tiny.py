@@ -68,6 +68,8 @@ def _enliven(weight: nn.Parameter) -> None:
     if not (weight.is_floating_point() and weight.numel()):
         return
     spread = float(weight.nan_to_num_(0.0).std(correction=0))
+    if spread and not weight.requires_grad:  # a fixed table, such as RoFormer's angles
+        return
     if not spread:
         weight += NOISE * torch.randn_like(weight)
     elif weight.ndim > 1 and abs(weight.mean()) < spread and not SPREAD / 2 < spread < 4 * SPREAD:

@@ -68,6 +68,8 @@ def small_settings(settings: Settings, heads: int = 0) -> Settings:
 def _small(name: str, value: Any, heads: int) -> Any:
     if name == "axial_pos_embds_dim":
         return [HIDDEN // 2] * 2
+    if name == "qk_dim_factor":  # xLSTM's cache rounds this width up to 64, and its layers do not
+        return 1.0
     if name == "attn_logit_softcapping" and value:
         return min(value, CAP)
     if isinstance(value, list):
