@@ -1,0 +1,229 @@
+"""The causes of what `check_model` finds in transformers 5.17. They are model-labelled."""
+
+from helpers.systems.architectures.cause import ARTEFACT, FAULT, LIMIT, Cause
+
+PADDED = "left-padding batched-generate"
+GENERATING = "generate batched-generate chunked-prefill prefix"
+CACHED = f"cache pieces {GENERATING}"
+LOOKING_AHEAD = f"causality right-padding left-padding {CACHED}"
+
+FAULTS = [
+    Cause(
+        "no mask, so no causality",
+        FAULT,
+        "A missing mask means “plain causal”, and the layer takes it to mean “see everything”.",
+        "doge",
+        f"{LOOKING_AHEAD} packing attention",
+        line="if attention_mask is not None and not isinstance(attention_mask, BlockMask):",
+    ),
+    Cause(
+        "the scan starts from zero",
+        FAULT,
+        "A step of several tokens ignores the state in the cache.",
+        "falcon_mamba jamba mamba zamba",
+        "pieces chunked-prefill prefix",
+        line='"Initial hidden state" is not supported by the kernel path',
+    ),
+    Cause(
+        "positions start from zero",
+        FAULT,
+        "Unless the caller gives positions, they ignore the tokens in the cache.",
+        "bamba",
+        "cache pieces",
+        line="torch.arange(hidden_states.shape[1], device=hidden_states.device).unsqueeze(0)",
+    ),
+    Cause(
+        "padding moves positions",
+        FAULT,
+        "Positions count the padding, as in BART, and we found no notice of it.",
+        "marian mbart mvp pegasus plbart trocr whisper",
+        PADDED,
+        line="self.embed_positions(",
+        zeroed="embed_positions",
+    ),
+    Cause(
+        "two ways to count",
+        FAULT,
+        "The model counts positions from the pad token's id plus one, and generate from zero.",
+        "camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod",
+        GENERATING,
+        line="return incremental_indices.long() + padding_idx",
+        zeroed="position_embeddings",
+    ),
+    Cause(
+        "a decoder that looks ahead",
+        FAULT,
+        "The mask lets each token see later ones, though is_decoder is set.",
+        "big_bird megatron-bert rembert roformer",
+        LOOKING_AHEAD,
+        line="attention_mask = create_bidirectional_mask(",
+    ),
+    Cause(
+        "a dropped soft cap",
+        FAULT,
+        "Eager attention caps its scores, and sdpa takes the same argument and ignores it.",
+        "gemma2 vaultgemma",
+        "attention",
+        line="softcap=self.attn_logit_softcapping",
+        settings={"attn_logit_softcapping": None},
+    ),
+    Cause(
+        "a floor on one branch",
+        FAULT,
+        "The time step has a floor in a step of several tokens, and none in a step of one.",
+        "nemotron_h zamba2",
+        CACHED,
+        line='self.time_step_limit = (config.time_step_min, float("inf"))',
+        settings={"time_step_min": 1e-9},
+    ),
+    Cause(
+        "a temperature by slot",
+        FAULT,
+        "Queries are scaled by their slot, not their position. At real size it takes 8,192 tokens.",
+        "llama4 llama4_text",
+        PADDED,
+        line="torch.floor((positions.float() + 1.0) / self.floor_scale)",
+        settings={"attn_temperature_tuning": False},
+    ),
+    Cause(
+        "padding is compressed",
+        FAULT,
+        "Keys are pooled in windows that are counted from the row's start, padding and all.",
+        "deepseek_v4",
+        PADDED,
+        line="positions * self.compress_rate + first_window_position",
+    ),
+    Cause(
+        "padding is convolved",
+        FAULT,
+        "The convolution reads the padding's values.",
+        "recurrent_gemma",
+        PADDED,
+        line="x_branch = self.conv_1d(x_branch)[..., :seq_len]",
+    ),
+    Cause(
+        "the mask is swallowed",
+        FAULT,
+        "The model takes attention_mask among its keywords, and never reads it.",
+        "xlstm",
+        PADDED,
+        line="**kwargs,",
+    ),
+    Cause(
+        "generate drops inputs",
+        FAULT,
+        "It drops the mask, and once there is a cache, every new token but the last.",
+        "reformer",
+        "batched-generate prefix",
+        line='kwargs.pop("attention_mask", None)',
+    ),
+    Cause(
+        "the cache is counted twice",
+        FAULT,
+        "The cache's length is added to positions that already include it.",
+        "git",
+        GENERATING,
+        line="position_ids = position_ids + past_key_values_length",
+    ),
+    Cause(
+        "shuffled positions",
+        FAULT,
+        "Relative positions are laid out by the length, and a step's tokens share one position.",
+        "prophetnet",
+        "causality right-padding cache generate chunked-prefill",
+        line="rel_pos_embeddings.permute(0, 2, 1, 4, 3)",
+        zeroed="pos",
+    ),
+    Cause(
+        "padding becomes patches",
+        FAULT,
+        "Padding is grouped into patches, which the global transformer does not mask.",
+        "blt",
+        "left-padding attention",
+        line="global_causal_mask = create_causal_mask(",
+    ),
+    Cause(
+        "no mask is made",
+        FAULT,
+        "The causal mask is made only if the caller passes a padding mask.",
+        "moshi",
+        "pieces attention",
+        line="if attention_mask is not None:\n            causal_mask = create_causal_mask(",
+    ),
+]
+
+ARTEFACTS = [
+    Cause(
+        "a window that we shrank",
+        ARTEFACT,
+        "Only the cache keeps to the window. The real window is as long as the model's positions.",
+        "moshi",
+        f"cache {GENERATING}",
+        settings={"sliding_window": 3000},
+    ),
+    Cause(
+        "not causal by default",
+        ARTEFACT,
+        "Its own switch for causal attention is off, and we set only is_decoder.",
+        "xlm",
+        "causality",
+        settings={"causal": True},
+    ),
+    Cause(
+        "two-way by default",
+        ARTEFACT,
+        "Its own switch for causal attention is off, and we set only is_decoder.",
+        "xlnet",
+        "causality cache pieces",
+        settings={"attn_type": "uni"},
+    ),
+    Cause(
+        "it fills a blank",
+        ARTEFACT,
+        "By design, generate appends a blank token and predicts that. Our plain pass does not.",
+        "xlm xlnet",
+        GENERATING,
+        line="_token = torch.",
+    ),
+    Cause(
+        "the prompt is context",
+        ARTEFACT,
+        "By design, it reads a whole input both ways, and takes all of it again at each step.",
+        "cpmant",
+        LOOKING_AHEAD,
+        line="context = torch.full((batch, seq_length), 1",
+    ),
+]
+
+LIMITS = [
+    Cause(
+        "pad on the right",
+        LIMIT,
+        "Positions count the padding, and the model's page advises padding on the right.",
+        "bart bigbird_pegasus blenderbot blenderbot-small prophetnet",
+        PADDED,
+        zeroed="pos",
+    ),
+    Cause(
+        "the mask is unused",
+        LIMIT,
+        "The model warns that it ignores attention_mask.",
+        "rwkv",
+        PADDED,
+        line="`attention_mask` was passed, but it is unused in this model.",
+    ),
+    Cause(
+        "packing is not promised",
+        LIMIT,
+        "The collator tells its user to make sure that the model can handle a packed row.",
+        "",
+        "packing",
+    ),
+]
+
+CAUSES = [*FAULTS, *ARTEFACTS, *LIMITS]
+
+
+def cause_of(architecture: str, path: str) -> Cause | None:
+    """The first cause that explains a finding. None means that nobody has looked into it."""
+    return next((cause for cause in CAUSES if cause.explains(architecture, path)), None)
