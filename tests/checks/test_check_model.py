@@ -199,3 +199,16 @@ def test_what_is_no_causal_model_is_refused(llama):
     ]:
         with pytest.raises(ValueError, match=message):
             check_model(llama, **options)
+
+
+def test_a_cache_is_handed_back_under_its_newest_name(llama):
+    """The output still answers to the old name, which the model takes and ignores."""
+    inner = llama.forward
+
+    def forward(input_ids, cache=None, past_key_values=None, **kwargs):
+        result = inner(input_ids=input_ids, past_key_values=cache, **kwargs)
+        result["cache"] = result.past_key_values
+        return result
+
+    llama.forward = forward
+    check_model(llama, paths=["cache", "pieces"], **SHORT).assert_ok(require=["cache", "pieces"])

@@ -97,3 +97,8 @@ def test_the_command_names_what_it_cannot_use(tmp_path, capsys):
     assert "code of its own" in error(tmp_path, "--tiny")
     tiny_model("llama", tie_word_embeddings=False).model.save_pretrained(tmp_path)
     assert "lacks lm_head.weight" in error(tmp_path)
+
+
+def test_a_change_reaches_the_text_part_of_a_model_of_several_media():
+    config = tiny_model("llama4", floor_scale=24).config
+    assert config.get_text_config().floor_scale == 24

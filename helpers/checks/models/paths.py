@@ -75,7 +75,8 @@ def packed(model: Any, ids: Ids, other: Ids) -> Logits:
 
 
 def cache_of(result: Any) -> dict[str, Any]:
-    for name in ("past_key_values", "cache_params", "state", "mems", "past_buckets_states"):
+    names = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+    for name in names:  # an output may answer to an older name, which its model then ignores
         if result.get(name) is not None:
             return {name: result[name]}
     raise NotImplementedError("its forward pass returns no cache")
@@ -137,8 +138,9 @@ def prefilled_in_chunks(model: Any, prompt: Ids, rest: Ids) -> Logits:
 def after_a_prefix(model: Any, prompt: Ids, rest: Ids, **options: Any) -> Logits:
     cache = cache_of(model(input_ids=prompt[None], use_cache=True))
     options["cache_implementation"] = None
+    takes_all = cache.keys() & {"cache", "past_key_values"}
     for ending in (rest.flip(0), rest):  # two requests, each with its own copy of the cache
-        ids = torch.cat([prompt, ending]) if "past_key_values" in cache else ending
+        ids = torch.cat([prompt, ending]) if takes_all else ending
         logits = forced(model, ids[:0], input_ids=ids[None], **copy.deepcopy(cache), **options)
     return logits[0]
 

@@ -31,7 +31,8 @@ def tiny_model(
     Args:
         source: An architecture's name such as "gemma2", a configuration, a folder or a hub id.
             No weights are read.
-        changes: Settings to give the small configuration, such as `n_groups=4`.
+        changes: Settings to give the small configuration, such as `n_groups=4`. In a model of
+            several media, they reach its text part too.
     """
     config = config_of(source)
     text = config.get_text_config(decoder=True)
@@ -39,10 +40,17 @@ def tiny_model(
     for one in [config] + [text] * (type(text) is not type(config)):
         try:
             with quiet():
-                return _seeded(type(one)(**small_settings(one.to_dict()) | changes), seed, dtype)
+                settings = _changed(small_settings(one.to_dict()), changes)
+                return _seeded(type(one)(**settings), seed, dtype)
         except Exception as error:  # a model of several media may still have its text part built
             failure = error
     raise InputError(f"no tiny {config.model_type} can be built: {in_short(failure)}") from failure
+
+
+def _changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    if text := settings.get("text_config"):
+        settings["text_config"] = text | {k: v for k, v in changes.items() if k in text}
+    return settings | changes
 
 
 def _seeded(config: PreTrainedConfig, seed: int, dtype: torch.dtype) -> nn.Module:

@@ -107,7 +107,6 @@ FAULTS = [
         "The model takes attention_mask among its keywords, and never reads it.",
         "xlstm",
         PADDED,
-        line="**kwargs,",
     ),
     Cause(
         "generate drops inputs",
@@ -128,11 +127,19 @@ FAULTS = [
     Cause(
         "shuffled positions",
         FAULT,
-        "Relative positions are laid out by the length, and a step's tokens share one position.",
+        "Which relative position a token gets depends on the sequence's length.",
         "prophetnet",
-        "causality right-padding cache generate chunked-prefill",
+        "causality right-padding cache generate",
         line="rel_pos_embeddings.permute(0, 2, 1, 4, 3)",
-        zeroed="pos",
+        zeroed="relative_pos",
+    ),
+    Cause(
+        "a bare cached step",
+        FAULT,
+        "Once there is a cache, a step has no mask, and one position for all its tokens.",
+        "prophetnet",
+        "batched-generate chunked-prefill",
+        line="extended_attention_mask = None",
     ),
     Cause(
         "padding becomes patches",
