@@ -21,7 +21,7 @@ from helpers.numerics.rounding.judging import BLIND
 from helpers.numerics.tolerance import first_bad_row
 
 REFUSALS = (NotImplementedError, ValueError, ImportError, MemoryError, torch.OutOfMemoryError)
-LONGEST_SEALED = 140  # tokens; the test for equal bits needs two more runs
+LONGEST_SEALED = 140  # tokens; the test for equal bits needs another run
 
 Pair = tuple[Route, Route]
 
@@ -97,9 +97,9 @@ class Examination:
                     self.reasons.setdefault(name, reason_for(error))
                 continue
             try:
-                found = self.referee.compare(actual, actual(), expected, wanted)
+                found = self.referee.compare(actual, got := actual(), expected, wanted)
                 if not found and sealed and len(wanted) <= LONGEST_SEALED:
-                    found = self.referee.leak(actual, self._others(actual.sample))
+                    found = self.referee.leak(actual, got, self._others(actual.sample))
             except Exception as error:
                 failures.append((actual, error))
                 continue

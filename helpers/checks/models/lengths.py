@@ -81,7 +81,7 @@ def spans_of(config: Any) -> Iterator[tuple[str, int]]:
 
 def ordinary_tokens(vocabulary: int, *configs: Any) -> Ids:
     """Every id but those with a meaning, such as padding, an image or the end of the text."""
-    special = set()
+    special: set[Any] = set()
     for settings in (config.to_dict() for config in configs if config is not None):
         for name, value in settings.items():
             if is_token_id(name):

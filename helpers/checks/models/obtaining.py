@@ -73,10 +73,11 @@ def _load(name: str | os.PathLike[str], dtype: torch.dtype) -> Any:
     config_of(name)
     try:
         with quiet():
-            model, loading = AutoModelForCausalLM.from_pretrained(os.fspath(name), **options)
+            loaded: Any = AutoModelForCausalLM.from_pretrained(os.fspath(name), **options)
     except Exception as error:
         hint = "(with --tiny, or tiny=True, only its configuration is read)"
         raise InputError(f"{name}: no model was loaded: {in_short(error)} {hint}") from error
+    model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
         raise InputError(f"{name}: as a causal language model, it lacks {some_of(missing)}")
     return model

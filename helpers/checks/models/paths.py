@@ -108,9 +108,9 @@ def forced(model: Any, rest: Ids, **inputs: Any) -> Float[Tensor, "batch steps v
 
     choices = iter(torch.cat([rest, inputs["input_ids"][0, -1:]]).split(1))
     inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
-    settings = dict(do_sample=False, num_beams=1, use_cache=True, disable_compile=True)
+    settings: dict[str, Any] = dict(do_sample=False, num_beams=1, use_cache=True)
     settings |= dict(num_return_sequences=1, max_time=None, stop_strings=None)
-    settings |= dict(output_logits=True, return_dict_in_generate=True)
+    settings |= dict(disable_compile=True, output_logits=True, return_dict_in_generate=True)
     result = model.generate(
         **inputs, **settings, max_new_tokens=len(rest) + 1, logits_processor=[choose]
     )

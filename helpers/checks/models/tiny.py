@@ -79,7 +79,7 @@ def _enliven(weight: nn.Parameter) -> None:
     if spread and not weight.requires_grad:  # a fixed table, such as RoFormer's angles
         return
     if not spread:
-        weight += NOISE * torch.randn_like(weight)
+        weight.add_(NOISE * torch.randn_like(weight))
     elif weight.ndim > 1 and abs(weight.mean()) < spread and not SPREAD / 2 < spread < 4 * SPREAD:
         weight.normal_(std=SPREAD)
 

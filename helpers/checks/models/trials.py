@@ -74,12 +74,14 @@ class Referee:
         token, allowed = first + excess.row, _allowed(got, wanted[-due:], judge.loosest)
         return Mismatch(actual, expected, token, error, excess.text, judge.loosest, allowed)
 
-    def leak(self, route: Route, others: Ids) -> Mismatch | None:
+    def leak(self, route: Route, got: Logits, others: Ids) -> Mismatch | None:
         """Replace `other` and keep every shape. Only a router's rounding may then change a bit.
 
-        It is slow to prove that a change was a router's, so that is done once for a path.
+        `got` is what the route gave. It is slow to prove that a change was a router's, so that is
+        done once for a path.
         """
-        if route.path in self._routed:
+        changed = route.on(route.sample._replace(other=others))
+        if route.path in self._routed or torch.equal(changed(), got):
             return None
 
         def run(batch: Batch) -> Batch:
@@ -98,7 +100,6 @@ class Referee:
         error = float(distance(after[0], before[0]).local.max())
         text = f"other tokens' values change the logits by {error:.2g}, with every shape the same"
         token = len(route.sample.ids) - len(after[0]) + found.token
-        changed = route.on(route.sample._replace(other=others))
         return Mismatch(changed, route, token, error, text, 0.0, _allowed(after[0], before[0], 1.0))
 
     def smallest(self, found: Mismatch) -> Mismatch:
@@ -126,6 +127,7 @@ def cut_down(route: Route, fails: Callable[[Sample], bool]) -> Sample:
     sample, used = route.sample, route.arguments()
     parts = [sample.prompt, sample.rest] if "prompt" in used else [sample.ids]
     parts += [sample.other] if "other" in used else []
+    calls = min(MOST_CALLS, 4 + MOST_TOKENS // len(sample.ids))
 
     def sample_of(kept: list[Ids]) -> Sample:
         rest = kept[1] if "prompt" in used else sample.rest[:0]
@@ -135,7 +137,6 @@ def cut_down(route: Route, fails: Callable[[Sample], bool]) -> Sample:
         nonlocal calls
         return len(kept) == len(parts) and (calls := calls - 1) >= 0 and fails(sample_of(kept))
 
-    calls = min(MOST_CALLS, 4 + MOST_TOKENS // len(sample.ids))
     return sample_of(shrink(whole_and_failing, parts, max_calls=10 * MOST_CALLS))
 
 

@@ -147,7 +147,8 @@ def _check_ends_differ(probe: Probe, name: str, good: Trial, bad: Trial) -> None
 
 
 def _how(trial: Trial) -> str:
-    return ": ".join(filter(None, [trial.result and trial.result.ending, trial.reason[:200]]))
+    ending = trial.result.ending if trial.result else ""
+    return ": ".join(filter(None, [ending, trial.reason[:200]]))
 
 
 def _judged(trial: Trial, good: Trial, bad: Trial) -> Trial:

@@ -70,7 +70,7 @@ def circumstances_of(run: Run) -> Circumstances:
 
 
 def digest_of(values: Tensor) -> str:
-    return hashlib.sha256(bytes_of(values).numpy()).hexdigest()[:32]
+    return hashlib.sha256(bytes_of(values).numpy().data).hexdigest()[:32]
 
 
 def bytes_of(values: Tensor) -> Tensor:

@@ -193,8 +193,8 @@ class SavedSearch(Search):
         (call, _), a, b = pair.place, pair.a, pair.b
         if self.tipping.reordered and a.ndim and not a.is_complex():
             if a.shape[-1] in {decision.choice.kind[1] for decision in self.a.decisions}:
-                picks = (as_rows(x.double().sort().values) for x in (b, a))
-                if not self._exceeds(pair.place, b, False, distance(*picks)):
+                theirs, ours = (as_rows(x.double().sort().values) for x in (b, a))
+                if not self._exceeds(pair.place, b, False, distance(theirs, ours)):
                     return True
             if call.module and is_inexact(a.dtype):  # tokens may be grouped by their expert
                 found = distance(_in_order_of(as_rows(a), as_rows(b)), as_rows(a), pair.dtype)

@@ -91,9 +91,9 @@ def first_divergence(
         args_b = inputs if inputs_b is None else tuple(inputs_b)
         given = [(inputs, kwargs), (args_b, kwargs if kwargs_b is None else kwargs_b)]
         saved = _as_traces([model_a, model_b], given, select, gradients, loss)
-        found, coverage = compare_traces(*saved, exact=exact, dtype=dtype, names=names)
+        found, traced = compare_traces(*saved, exact=exact, dtype=dtype, names=names)
         if found is None:
-            covered(coverage)
+            covered(traced)
         return found
     objective = loss or (partial(random_sum, select=select) if gradients else None)
     args_a, named_a = fitted((inputs, dict(kwargs or {})), model_a, model_b)

@@ -50,7 +50,7 @@ def compare_traces(
         del pairing.places[place]
     plain = coverage_of(pairing)
     coverage = TraceCoverage(
-        **vars(plain) | {"skipped": (*plain.skipped, *_doubts(last))},
+        **vars(replace(plain, skipped=(*plain.skipped, *_doubts(last)))),
         environment=circumstances.changed_facts(a.circumstances, b.circumstances),
         weights=tuple(
             circumstances.changed_weights(a.circumstances, b.circumstances, pairing.rename)

@@ -86,9 +86,10 @@ class Judge:
         for reference in references:
             parts = range(len(self._expected), len(self._expected) + len(reference.outputs))
             self._expected += reference.outputs
-            if self._first(self.actual, parts) and is_inexact(self.dtype):
-                self._measure(reference, parts)
-            found = found or self._first(self.actual, parts)
+            if self._first(self.actual, parts):
+                if is_inexact(self.dtype):
+                    self._measure(reference, parts)
+                found = found or self._first(self.actual, parts)
             if found and not self.ties:
                 break
         if found and self.ties:
