@@ -102,3 +102,12 @@ def test_the_command_names_what_it_cannot_use(tmp_path, capsys):
 def test_a_change_reaches_the_text_part_of_a_model_of_several_media():
     config = tiny_model("llama4", floor_scale=24).config
     assert config.get_text_config().floor_scale == 24
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("options", [[], ["--tiny"]])
+def test_a_configuration_is_read_however_an_editor_saved_it(tmp_path, encoding, options):
+    tiny_model("llama").save_pretrained(tmp_path)
+    file = tmp_path / "config.json"
+    file.write_text(file.read_text(), encoding=encoding, newline="\r\n")
+    assert main(["check", str(tmp_path), "--paths", "cache", "--longest", "8", *options]) == 0

@@ -2,8 +2,10 @@
 
 import copy
 import difflib
+import json
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from helpers.checks.models.untouched import quiet
 from helpers.errors import InputError, in_short
 
 ARCHITECTURES = tuple(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+MOST_BYTES = 50_000_000  # of a configuration
 
 _SECTIONED = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [22, 22, 20]}
 _INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
@@ -50,7 +53,7 @@ def config_of(source: str | os.PathLike[str] | PreTrainedConfig) -> PreTrainedCo
         with quiet():
             if is_architecture(name):
                 return AutoConfig.for_model(name, **copy.deepcopy(DEFAULTS.get(name, {})))
-            return AutoConfig.from_pretrained(name, trust_remote_code=False)
+            return _read(name)
     except Exception as error:
         if "trust_remote_code" in str(error):
             advice = "load it yourself, if you trust it, and pass the model to check_model"
@@ -64,6 +67,19 @@ def config_of(source: str | os.PathLike[str] | PreTrainedConfig) -> PreTrainedCo
 
 def is_architecture(name: str) -> bool:
     return name in ARCHITECTURES and not Path(name, "config.json").exists()
+
+
+def _read(name: str) -> PreTrainedConfig:
+    """transformers reads only plain UTF-8, and an editor may have saved the file otherwise."""
+    file = Path(name, "config.json") if Path(name).is_dir() else Path(name)
+    if file.is_file() and file.stat().st_size > MOST_BYTES:
+        raise ValueError(f"it has more than {MOST_BYTES:,} bytes; give the model's folder")
+    data = file.read_bytes() if file.is_file() else b""
+    if (encoding := json.detect_encoding(data)) == "utf-8":
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(data.decode(encoding), encoding="utf-8")
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _require_file(name: str) -> None:

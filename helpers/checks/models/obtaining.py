@@ -70,7 +70,7 @@ def _load(name: str | os.PathLike[str], dtype: torch.dtype) -> Any:
     options = {"dtype": dtype, "trust_remote_code": False, "output_loading_info": True}
     if is_architecture(os.fspath(name)) and name not in HUB_IDS_TOO:
         raise InputError(f"{name}: is an architecture, with no weights; use --tiny, or tiny=True")
-    config_of(name)
+    options["config"] = config_of(name)
     try:
         with quiet():
             loaded: Any = AutoModelForCausalLM.from_pretrained(os.fspath(name), **options)
