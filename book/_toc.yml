@@ -16,16 +16,26 @@ parts:
         title: Mamba-2 padding
       - file: chapters/packed-documents
         title: Packed documents
+      - file: chapters/chunked-prefix
+        title: Chunked prefix
       - file: chapters/cuda-graph-decode
         title: CUDA-graph decoding
   - caption: Models and releases
     chapters:
       - file: chapters/rope-bf16
         title: RoPE in bfloat16
+      - file: chapters/model-survey
+        title: Model survey
+      - file: chapters/release-bisect
+        title: Release bisect
       - file: chapters/nvfp4-o-projection
         title: NVFP4 projection
       - file: chapters/mamba2-8b-checkpoint
         title: Mamba-2 8B checkpoint
+  - caption: Training
+    chapters:
+      - file: chapters/gradient-accumulation
+        title: Gradient accumulation
   - caption: Kernels and compilers
     chapters:
       - file: chapters/offset-overflow
@@ -39,6 +49,9 @@ parts:
       - file: manual/toolkit
       - file: manual/models
         title: Check a model
+      - file: manual/traces
+        title: Compare traces
+      - file: manual/releases
       - file: manual/tolerances
       - file: manual/checkpoints
       - file: manual/megatron
