@@ -31,7 +31,7 @@ sphinx:
     autodoc_default_options: {undoc-members: true}
     autodoc_inherit_docstrings: false
     autodoc_member_order: bysource
-    autodoc_mock_imports: [mamba_ssm, transformers]
+    autodoc_mock_imports: [mamba_ssm]
     autodoc_preserve_defaults: true
     autodoc_typehints: none
     default_role: literal  # docstrings put code in single backticks
