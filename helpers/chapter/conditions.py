@@ -30,7 +30,8 @@ def at_most(bound: float) -> Condition:
 
 def between(low: float, high: float) -> Condition:
     """The value lies from `low` to `high`, both included."""
-    return Condition(f"{worded(low)} to {worded(high)}", lambda value: low <= float(value) <= high)
+    ends = (worded(low), worded(high)) if worded(low) != worded(high) else (low, high)
+    return Condition(f"{ends[0]} to {ends[1]}", lambda value: low <= float(value) <= high)
 
 
 def contains(part: str | int) -> Condition:

@@ -129,3 +129,7 @@ def test_a_claim_that_did_not_run_is_not_mended_by_a_release(shown):
 def test_a_mend_needs_a_library_and_a_version(on, release):
     with pytest.raises(ValueError, match=r"claim x.*mended_in"):
         claim("x", "X.", 1, equals(1), depends_on=on, mended_in=release)
+
+
+def test_a_narrow_range_is_worded_with_both_its_ends():
+    assert "3.999 to 4.001" in repr(between(3.999, 4.001))

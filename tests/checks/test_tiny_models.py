@@ -111,3 +111,8 @@ def test_a_configuration_is_read_however_an_editor_saved_it(tmp_path, encoding, 
     file = tmp_path / "config.json"
     file.write_text(file.read_text(), encoding=encoding, newline="\r\n")
     assert main(["check", str(tmp_path), "--paths", "cache", "--longest", "8", *options]) == 0
+
+
+def test_what_a_model_prints_stays_out_of_the_json(capsys):
+    main(["check", "reformer", "--tiny", "--paths", "repeat,generate", "--longest", "8", "--json"])
+    assert "repeat" in json.loads(capsys.readouterr().out)["passed"]

@@ -70,8 +70,8 @@ PATHS = {
     "pieces": Path(
         paths.in_pieces,
         "a prompt fed in pieces, with a cache",
-        "look for a branch that takes several tokens to mean an empty cache, and for a causal "
-        "mask that starts at the wrong corner",
+        "check that positions go on from the cache's length; then look for a branch that takes "
+        "several tokens to mean an empty cache, or a causal mask that starts at the wrong corner",
     ),
     "generate": Path(
         paths.generated,

@@ -1,7 +1,9 @@
 """`casebook check`."""
 
 import json
+import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
 from dataclasses import asdict
 
 import torch
@@ -15,16 +17,17 @@ from helpers.values import plain
 def check(options: Namespace) -> int:
     if options.script and (options.script.is_dir() or not options.script.parent.is_dir()):
         raise InputError(f"{options.script}: is no place for a file")
-    result = check_model(
-        options.model,
-        tiny=options.tiny,
-        paths=options.paths.split(",") if options.paths else DEFAULT,
-        attention=options.attention.split(",") if options.attention else None,
-        dtype=getattr(torch, options.dtype) if options.dtype else None,
-        device=options.device,
-        longest=options.longest,
-        seed=options.seed,
-    )
+    with redirect_stdout(sys.stderr):  # a model may print, and the report must stand alone
+        result = check_model(
+            options.model,
+            tiny=options.tiny,
+            paths=options.paths.split(",") if options.paths else DEFAULT,
+            attention=options.attention.split(",") if options.attention else None,
+            dtype=getattr(torch, options.dtype) if options.dtype else None,
+            device=options.device,
+            longest=options.longest,
+            seed=options.seed,
+        )
     if options.json:
         report = {
             "ok": result.ok,

@@ -222,7 +222,7 @@ LIMITS = [
     Cause(
         "packing is not promised",
         LIMIT,
-        "The collator tells its user to make sure that the model can handle a packed row.",
+        "The collator tells its user to make sure that attention can handle a packed row.",
         "",
         "packing",
     ),
