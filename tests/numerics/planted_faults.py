@@ -161,6 +161,9 @@ def overwritten_in_place(small):
 
 
 def nan(small):
+    # On a CPU, fused attention turns a NaN query or key into finite output when the sequence is
+    # shorter than a vector register. Eager attention carries it to the logits.
+    small.model.set_attn_implementation("eager")
     small.after(small.layer(), lambda y: (-y.abs() - 1).log())
     named = first_nonfinite(small.model, small.ids)
     return (named.module, named.operation) == (small.layer(), "aten.log") and (

@@ -16,7 +16,11 @@ from helpers.systems.deepseek_v4.w4a16 import nvfp4_matmul
 @pytest.mark.parametrize("shape", [(1, 16), (64, 512), (131, 784)])
 def test_w4a16_against_float64(tokens, shape):
     weight, x = fp4.encode(torch.randn(shape)), torch.randn(*tokens, 2 * shape[1])[..., ::2]
-    assert compare(nvfp4_matmul(x, weight), x.double() @ weight.decode().double().T).rel_l2 < 1e-5
+    result, x, weight = nvfp4_matmul(x, weight), x.double(), weight.decode().double().T
+    assert result.shape == (*tokens, shape[0])
+    # A sum's rounding error goes with the size of its terms, which may cancel in the result.
+    limit = 4 * torch.finfo(torch.float32).eps * (x.abs() @ weight.abs())
+    assert ((result - x @ weight).abs() <= limit).all()
 
 
 def test_w4a16_decodes_every_byte_under_every_scale():
