@@ -134,10 +134,8 @@ def _fold_side_paths(notebook: NotebookNode) -> None:
     """A cell tagged `side-path` starts with a heading, which folds away all up to the next one."""
     is_open = False
     for cell in (cell for cell in notebook.cells if cell.cell_type == "markdown"):
-        parts = CODE_OR_MATHS.split(cell.source)
-        prose = "".join(" " * len(part) if n % 2 else part for n, part in enumerate(parts))
         pieces, done = [], 0
-        for heading in re.finditer(r"(?m)^#+ (.*)$", prose):
+        for heading in re.finditer(r"(?m)^#+ (.*)$", _prose_only(cell.source)):
             pieces += [cell.source[done : heading.start()], "\n</details>\n\n" * is_open]
             is_open, done = "side-path" in tags(cell) and heading.start() == 0, heading.start()
             if is_open:
@@ -168,7 +166,14 @@ def download(source: NotebookNode) -> NotebookNode:
     """The notebook by itself: a link to another of the book's files would be dead."""
     result = copy.deepcopy(source)
     for cell in (cell for cell in result.cells if cell.cell_type == "markdown"):
-        parts = CODE_OR_MATHS.split(cell.source)
-        parts[::2] = [NEIGHBOUR.sub(r"\1", prose) for prose in parts[::2]]
-        cell.source = "".join(parts)
+        text = cell.source
+        for link in reversed(list(NEIGHBOUR.finditer(_prose_only(text)))):
+            text = text[: link.start()] + text[link.start(1) : link.end(1)] + text[link.end() :]
+        cell.source = text
     return result
+
+
+def _prose_only(markdown: str) -> str:
+    """The text with its code and maths blanked, so that every other character keeps its place."""
+    parts = CODE_OR_MATHS.split(markdown)
+    return "".join(" " * len(part) if n % 2 else part for n, part in enumerate(parts))

@@ -58,5 +58,6 @@ def test_a_form_is_made_from_a_solution_that_can_be_typed(solution, part):
 
 def test_a_download_has_no_link_to_a_file_that_it_lacks():
     prose = "[a](primer.ipynb), [b](../book/manual/x.md#y), [c](https://a.org/x.md), `[d](e.md)`"
+    prose += ", [`f`](f.md), [see `g[0]` too](g.ipynb)"
     (cell,) = download(new_notebook(cells=[new_markdown_cell(prose)])).cells
-    assert cell.source == "a, b, [c](https://a.org/x.md), `[d](e.md)`"
+    assert cell.source == "a, b, [c](https://a.org/x.md), `[d](e.md)`, `f`, see `g[0]` too"
