@@ -158,14 +158,20 @@ function searchEngine({ pages, vocabulary }) {
     const scores = ideas.map(scoresOf);
     const totals = pages.map((page, id) => standing(page) * sum(scores.map((one) => one[id])));
     const matched = new Set(ideas.flat().flatMap(({ needs }) => needs));
+    // A name such as first_divergence leads first to the section that it heads.
+    const name = /^\s*(\w+_\w+)(?:\(\))?\s*$/.exec(query)?.[1];
+    const lead = ({ page, own }) => (own.length ? standing(page) : 0);
     return pages
-      .map((page, id) => ({ page, id }))
-      .filter(({ id }) => totals[id] > WEAKEST * Math.max(...totals))
-      .sort((a, b) => totals[b.id] - totals[a.id])
-      .map(({ page, id }) => ({
+      .map((page, id) => ({ page, id, own: page.sections.filter(({ heading }) => heading === name) }))
+      .filter(({ id, own }) => own.length || totals[id] > WEAKEST * Math.max(...totals))
+      .sort((a, b) => lead(b) - lead(a) || totals[b.id] - totals[a.id])
+      .map(({ page, id, own }) => ({
         page,
         matched,
-        place: () => placeIn(page, ideas, scores.map((one) => one[id])),
+        place: () =>
+          own.length
+            ? { section: own[0], passage: own[0].passages[0] }
+            : placeIn(page, ideas, scores.map((one) => one[id])),
       }));
   };
 }

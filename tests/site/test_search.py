@@ -133,6 +133,14 @@ def test_everyday_words_abbreviations_prefixes_and_typos(page):
     assert missed(page, wanted, among=3) == {}
 
 
+def test_a_tools_name_leads_first_to_the_section_that_explains_it(page):
+    names = re.findall(
+        r"(?m)^## (\w+_\w+)$", (SITE.parents[1] / "book/manual/toolkit.md").read_text()
+    )
+    first = [links[0] for links in page.evaluate(SUBMIT, names)]
+    assert first == [f"manual/toolkit.html#{name.replace('_', '-')}" for name in names] != []
+
+
 def test_spelling_and_hyphens_change_nothing(page):
     british = page.evaluate(SUBMIT, ["quantisation", "neighbours", "synchronise"])
     assert all(british)
