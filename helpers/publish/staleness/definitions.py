@@ -84,7 +84,6 @@ class Package:
 
     def __init__(self, folder: Path) -> None:
         self.modules: dict[str, Module] = {}
-        self._definitions: dict[str, Definition] = {}
         self._folders = {"helpers", *EMPTIED}
         for path in sorted(folder.rglob("[!.]*.py")):
             parts = ("helpers", *path.relative_to(folder).with_suffix("").parts)
@@ -92,6 +91,7 @@ class Package:
             self._folders |= {".".join(parts[:end]) for end in range(1, len(parts))}
             if path.is_file():
                 self.modules[name] = _module(".".join(parts[:-1]), path.read_bytes())
+        self._definitions = _definitions_of(tuple(self.modules.items()), frozenset(self._folders))
 
     def get(self, id: str) -> Definition | None:
         module, _, name = id.partition(":")
@@ -146,6 +146,12 @@ class Package:
 
     def _exists(self, module: str) -> bool:
         return module in self.modules or module in self._folders
+
+
+@lru_cache(maxsize=1)
+def _definitions_of(modules: object, folders: object) -> dict[str, Definition]:
+    """Packages with the same source share their definitions, so that each is read once."""
+    return {}
 
 
 def _starred(imports: Mapping[str, str]) -> Iterable[str]:
