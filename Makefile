@@ -13,7 +13,7 @@ PIP := $(PY) -m pip install --disable-pip-version-check
 
 JOBS ?= 2
 
-.PHONY: book pages test lab setup lint quick-kernels kernels kernel-sources upgrade
+.PHONY: book pages test lab setup lint style types quick-kernels kernels kernel-sources upgrade
 
 # Runs only the notebooks that have changed since their last run here. FORCE=1 runs them all.
 book: $(SETUP)
@@ -24,15 +24,20 @@ book: $(SETUP)
 pages: $(SETUP)
 	$(PY) -m helpers build
 
-test: lint
+# mypy and most of the build use one core each, so they run side by side.
+test: style
 	$(PY) -m pytest -q -n $(JOBS) --dist worksteal
 	$(PY) -m helpers run --jobs $(JOBS) --strict --rerun
-	$(PY) -m helpers build
+	$(MAKE) --no-print-directory -j $(JOBS) pages types
 	$(PY) -m pytest -q -m site -n $(JOBS) --dist worksteal
 
-lint: $(SETUP)
+lint: style types
+
+style: $(SETUP)
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
+
+types: $(SETUP)
 	$(PY) -m mypy
 
 lab: $(SETUP)
@@ -42,9 +47,12 @@ setup: $(SETUP)
 
 # mamba-ssm is installed without its CUDA extension, as its Triton kernels need none. That wheel is
 # kept out of pip's cache, where a later build would take it for the whole package.
+# pip compiles to bytecode on one core, so compileall does that on all. Like pip, it passes over
+# the few files that are written for a later Python.
 .venv/.installed: pyproject.toml .ci/requirements.lock .ci/cuda.lock .ci/kernels.lock
 	$(PYTHON) -m venv .venv
-	$(PIP) -q -r .ci/requirements.lock
+	$(PIP) -q --no-compile -r .ci/requirements.lock
+	$(PY) -W ignore -m compileall -qq -j 0 .venv/lib || true
 	MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(PIP) -q --no-cache-dir \
 		--no-deps --no-build-isolation -c .ci/kernels.lock mamba-ssm specforge
 	$(PIP) -q --no-deps --no-build-isolation -e .

@@ -1,8 +1,10 @@
+import gc
 import os
 import sys
 from types import SimpleNamespace
 
 import pytest
+import setuptools  # noqa: F401  (once pip has been imported, importing this fails)
 import torch
 from hypothesis import settings
 
@@ -26,6 +28,12 @@ def pytest_cmdline_main(config):
         config.option.dist = "worksteal"
     if getattr(config.option, "numprocesses", None):
         os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+
+def pytest_collection_finish():
+    """The libraries are loaded and will stay, so no later garbage collection need look at them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

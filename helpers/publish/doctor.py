@@ -97,7 +97,11 @@ def _verdict(project: Project, case: str) -> tuple[str, bool]:
         verdict = f"runs small on the CPU{reason}"
     else:
         verdict = "its imports work; it does not call `start`, so its device is not known"
-    doubts = [f"; cell {one['cell']} may give {one['message']}" for one in found["doubts"]]
+    # A package that the notebook calls optional is listed with the missing ones, and is no doubt.
+    optional = project.notebook(case).metadata.get("casebook", {}).get("gpu_optional", [])
+    absent = tuple(f"No module named '{name.replace('-', '_')}'" for name in optional)
+    real = [one for one in found["doubts"] if not one["message"].endswith(absent)]
+    doubts = [f"; cell {one['cell']} may give {one['message']}" for one in real]
     return verdict + "".join(dict.fromkeys(doubts)), True
 
 

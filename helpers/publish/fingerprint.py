@@ -18,6 +18,7 @@ from helpers.publish.project import tags
 WATCHED = ("kernels", "references", "checkpoints")
 
 
+@lru_cache(maxsize=4096)
 def digest(source: str | bytes) -> str:
     """Code that does not parse is digested as text."""
     try:

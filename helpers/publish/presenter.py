@@ -4,6 +4,7 @@ The build starts this file with some folders, each of which holds a job. Every j
 of its own, forked once the libraries are loaded, and leaves its result in its folder.
 """
 
+import gc
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -142,8 +143,10 @@ def _as_text(value: Any) -> Any:
 
 
 def main(folders: list[Path]) -> None:
+    gc.set_threshold(100_000)  # most of what is made here is libraries, which stay
     with suppress(Exception):  # a job will meet the error again, and report it
         import_module("helpers.chapter")
+    gc.freeze()  # or each job's collector would copy all of that memory
     running: dict[Any, Any] = {}
     for folder in folders:
         if len(running) >= machine.cores():

@@ -81,11 +81,7 @@ def _job(
                 "names": sorted(names_in(cell)),
             }
         )
-    classes: dict[str, list[str]] = {}
-    for home, module in package.modules.items():
-        for name, statements in module.statements.items():
-            if statements and isinstance(statements[0], ast.ClassDef):
-                classes.setdefault(name, []).append(home)
+    classes = package.classes if any(cell["source"] for cell in cells) else {}
     return dict(cells=cells, classes=classes, claims=run.claims, environment=run.facts.environment)
 
 
@@ -112,9 +108,9 @@ def _rewordings(then: NotebookNode, now: NotebookNode, names: set[str]) -> Itera
 
 def _results(project: Project, jobs: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """Run the jobs. A result is kept, and used again while its job and all code are the same."""
-    code = hashlib.sha256(
-        b"".join(p.read_bytes() for p in sorted(project.package.rglob("[!.]*.py")))
-    )
+    book = project.package / "shipped"  # in an installed package; no cell imports from it
+    files = [p for p in sorted(project.package.rglob("[!.]*.py")) if not p.is_relative_to(book)]
+    code = hashlib.sha256(b"".join(path.read_bytes() for path in files))
     for name in ("matplotlib", "ipywidgets", "torch", "numpy", "pygments"):
         code.update(importlib.metadata.version(name).encode())
     results, todo, cache = {}, {}, project.output / "presented"

@@ -107,7 +107,8 @@ def _fields_of(value: Any) -> list[str] | None:
         return [field.name for field in dataclasses.fields(value)]
     if isinstance(value, SimpleNamespace):
         return list(vars(value))
-    return list(value._fields) if isinstance(value, tuple) and hasattr(value, "_fields") else None
+    fields = getattr(type(value), "_fields", None) if isinstance(value, tuple) else None
+    return None if fields is None else list(fields)
 
 
 def decode(stored: Any, find_class: Callable[[str, str], type | None]) -> Any:

@@ -12,6 +12,7 @@ import nbformat
 import papermill
 from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
+from papermill.engines import NBClientEngine, papermill_engines
 
 from helpers import machine
 from helpers.claim_status import NEWS, status_of
@@ -31,6 +32,25 @@ from helpers.publish.widgets import keep_widgets, state_of
 
 TIMEOUT = 1800.0
 ERROR_MARKER = "papermill-error-cell-tag"
+ENGINE = "casebook"
+
+
+class _SavesAtTheEnd(NBClientEngine):
+    """papermill's own engine writes the whole notebook twice for each cell.
+
+    Its option against that also drops the last save, which keeps the output of a killed kernel.
+    """
+
+    @classmethod
+    def execute_managed_notebook(cls, nb_man: Any, *arguments: Any, **options: Any) -> Any:
+        path, nb_man.output_path = nb_man.output_path, None
+        try:
+            return super().execute_managed_notebook(nb_man, *arguments, **options)
+        finally:
+            nb_man.output_path = path
+
+
+papermill_engines.register(ENGINE, _SavesAtTheEnd)
 
 
 def run_case(
@@ -123,6 +143,7 @@ def _execute(
                 source,
                 str(saved),
                 parameters,
+                engine_name=ENGINE,
                 progress_bar=False,
                 km=kernel,
                 on_cell_execute=announce,

@@ -107,6 +107,8 @@ def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: P
 
 def _jupyter_book(stage: Path, package: Path) -> Path:
     script = "import sys; sys.modules['rfc3987_syntax'] = None\n"  # as `casebook` itself does
+    script += "import gc; gc.set_threshold(200_000)\n"  # Sphinx keeps nearly all that it makes
+    script += "import atexit; atexit.register(gc.freeze)\n"
     script += "from jupyter_book.cli.main import main; main()"
     command = [sys.executable, "-c", script, "build", ".", "-W", "-n", "--keep-going", "-q"]
     env = importing(package)  # for the API reference

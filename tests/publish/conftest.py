@@ -89,9 +89,9 @@ def shared_casebook(tmp_path_factory):
     return Casebook(tmp_path_factory.mktemp("shared") / "book")
 
 
-@pytest.fixture
-def recorded(casebook):
-    """A casebook whose case `one` has a current record."""
+@pytest.fixture(scope="session")
+def recorded_once(tmp_path_factory):
+    casebook = Casebook(tmp_path_factory.mktemp("recorded") / "a {book}")
     casebook.code = (
         'from helpers.kernels.used import SCALE\nclaim("size", "S.", SCALE * size, at_most(99))'
     )
@@ -99,4 +99,12 @@ def recorded(casebook):
     assert casebook("run", "-p", "size", "21").returncode == 0
     casebook.pretend_gpu("one")
     assert casebook("record", casebook.runs).returncode == 0
+    return casebook
+
+
+@pytest.fixture
+def recorded(casebook, recorded_once):
+    """A casebook whose case `one` has a current record."""
+    shutil.copytree(recorded_once.root, casebook.root, dirs_exist_ok=True)
+    casebook.code = recorded_once.code
     return casebook

@@ -1,6 +1,7 @@
 import json
 from collections import Counter, namedtuple
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -69,3 +70,8 @@ def test_what_is_not_data_is_refused_quickly_and_left_as_it_was():
         with pytest.raises(NotData):
             encode([value], 10**6)
     assert list(numbers) == [0, 1, 2]
+
+
+def test_a_tuple_that_answers_to_any_attribute_is_not_followed_for_ever():
+    with pytest.raises(NotData):
+        encode(mock.call(object()), 10**6)

@@ -271,10 +271,10 @@ def test_these_edits_of_a_helper_are_named(made, edit):
             "primer",
         ),
         (
-            "systems/deepseek_v4/w4a16",
+            "systems/batch_invariance/product",
             "tl.program_id(0)",
-            "_partial_sums",
-            "nvfp4-o-projection",
+            "_product",
+            "sampler-trainer",
             "primer",
         ),
         ("performance/benchmark_results", '"time, ms"', None, None, "eagle3-attention"),

@@ -152,7 +152,7 @@ def _locate(id: str, code: str, package: Package) -> str:
 
 
 def _names_in(package: Package, module: str) -> list[str]:
-    return list(package.modules[module].statements) if module in package.modules else []
+    return list(package.files[module].module.statements) if module in package.files else []
 
 
 def _attributes(steps: list[Step], definitions: Iterable[Definition]) -> set[str]:

@@ -53,7 +53,22 @@ class Module:
         self.statements[name].append(shell)
 
 
-_module = lru_cache(maxsize=1024)(Module)  # every case asks about the same files
+class File:
+    """A module's source. It is parsed when first asked about, since a case uses few of them."""
+
+    def __init__(self, package: str, source: bytes) -> None:
+        self.package, self.source = package, source
+
+    @cached_property
+    def module(self) -> Module:
+        return Module(self.package, self.source)
+
+    def may_hold(self, word: str) -> bool:
+        """False only if the word is surely absent. Outside ASCII, a name has several spellings."""
+        return word == MODULE or not self.source.isascii() or word.encode() in self.source
+
+
+_file = lru_cache(maxsize=1024)(File)  # every case asks about the same files
 
 
 class Definition:
@@ -62,7 +77,7 @@ class Definition:
     def __init__(self, package: "Package", id: str) -> None:
         self.package, self.id = package, id
         self.module, _, self.name = id.partition(":")
-        self.statements = package.modules[self.module].statements[self.name]
+        self.statements = package.files[self.module].module.statements[self.name]
 
     @cached_property
     def reading(self) -> Reading:
@@ -75,7 +90,7 @@ class Definition:
     @property
     def members(self) -> list[str]:
         """The names of a class's methods."""
-        names = (n.rpartition(".") for n in self.package.modules[self.module].statements)
+        names = (n.rpartition(".") for n in self.package.files[self.module].module.statements)
         return [last for owner, _, last in names if owner == self.name]
 
 
@@ -83,32 +98,51 @@ class Package:
     """Every module under a `helpers` folder."""
 
     def __init__(self, folder: Path) -> None:
-        self.modules: dict[str, Module] = {}
+        self.files: dict[str, File] = {}
         self._folders = {"helpers", *EMPTIED}
         for path in sorted(folder.rglob("[!.]*.py")):
             parts = ("helpers", *path.relative_to(folder).with_suffix("").parts)
             name = ".".join(parts).removesuffix(".__init__")
             self._folders |= {".".join(parts[:end]) for end in range(1, len(parts))}
             if path.is_file():
-                self.modules[name] = _module(".".join(parts[:-1]), path.read_bytes())
-        self._definitions = _definitions_of(tuple(self.modules.items()), frozenset(self._folders))
+                self.files[name] = _file(".".join(parts[:-1]), path.read_bytes())
+        self._definitions = _definitions_of(tuple(self.files.items()), frozenset(self._folders))
+
+    def __eq__(self, other: object) -> bool:
+        """Only packages with the same source share their definitions."""
+        return isinstance(other, Package) and self._definitions is other._definitions
+
+    def __hash__(self) -> int:
+        return id(self._definitions)
 
     def get(self, id: str) -> Definition | None:
         module, _, name = id.partition(":")
-        if module not in self.modules or name not in self.modules[module].statements:
+        if module not in self.files or name not in self.files[module].module.statements:
             return None
         return self._definitions.setdefault(id, Definition(self, id))
 
     def named(self, name: str) -> Iterator[Definition]:
         """Every definition with this name, wherever it is."""
-        return filter(None, (self.get(f"{module}:{name}") for module in self.modules))
+        last = name.rpartition(".")[2]
+        homes = (home for home, file in self.files.items() if file.may_hold(last))
+        return filter(None, (self.get(f"{home}:{name}") for home in homes))
+
+    @cached_property
+    def classes(self) -> dict[str, list[str]]:
+        """For the name of each class, the modules that define one."""
+        homes: dict[str, list[str]] = {}
+        for home, file in self.files.items():
+            for name, made in file.module.statements.items() if file.may_hold("class") else ():
+                if made and isinstance(made[0], ast.ClassDef):
+                    homes.setdefault(name, []).append(home)
+        return homes
 
     def resolve_in(self, module: str, path: str, imported: bool) -> Target:
         """What a dotted name means in a module."""
         root = path.partition(".")[0]
-        if not imported and root in self.modules[module].statements:
+        if not imported and root in self.files[module].module.statements:
             return Target(path, f"{module}:{root}")
-        return self.resolve_with(self.modules[module].imports, path, imported)
+        return self.resolve_with(self.files[module].module.imports, path, imported)
 
     def resolve_with(self, imports: Mapping[str, str], path: str, imported: bool) -> Target:
         """What a dotted name means in code that has these imports."""
@@ -127,7 +161,7 @@ class Package:
             module, rest = inner, rest[1:]
         if not rest:
             return Target(module.rpartition(".")[2], f"{module}:{MODULE}")
-        imports = self.modules[module].imports if module in self.modules else {}
+        imports = self.files[module].module.imports if module in self.files else {}
         if not self.get(id := f"{module}:{rest[0]}"):
             if rest[0] in imports:
                 return self._follow([*imports[rest[0]].split("."), *rest[1:]], hops + 1)
@@ -145,7 +179,7 @@ class Package:
         return None
 
     def _exists(self, module: str) -> bool:
-        return module in self.modules or module in self._folders
+        return module in self.files or module in self._folders
 
 
 @lru_cache(maxsize=1)

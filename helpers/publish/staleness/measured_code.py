@@ -4,7 +4,7 @@ import ast
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -27,6 +27,22 @@ class Step(NamedTuple):
 
 
 def steps_of(notebook: NotebookNode, package: Package) -> list[Step]:
+    code = tuple((cell.id, cell.source, tuple(tags(cell))) for cell in code_cells(notebook))
+    return list(_steps_of(code, package))
+
+
+@lru_cache(maxsize=64)  # a build asks about each notebook five times
+def _steps_of(
+    sources: tuple[tuple[str, str, tuple[str, ...]], ...], package: Package
+) -> list[Step]:
+    notebook = NotebookNode(
+        cells=[
+            NotebookNode(
+                cell_type="code", id=id, source=source, metadata=NotebookNode(tags=list(marks))
+            )
+            for id, source, marks in sources
+        ]
+    )
     cells = [cell for cell in code_cells(notebook) if INJECTED not in tags(cell)]
     code = [statements_of(cell) for cell in cells]
     imports: dict[str, str] = {}
