@@ -13,6 +13,14 @@ def interpret_triton() -> None:
         _mend_indexing()
 
 
+def require_interpreter() -> None:
+    """Refuse to go on to a kernel on a CPU if Triton was imported to compile."""
+    import triton
+
+    if isinstance(triton.language.sum, triton.JITFunction):
+        raise RuntimeError("on a CPU, set TRITON_INTERPRET=1 before Triton is first imported")
+
+
 def _mend_indexing() -> None:
     """Triton 3.6 calls `int` on arrays of one element, which NumPy refuses from 2.4 on."""
     from triton.runtime import interpreter

@@ -11,7 +11,7 @@ from typing import Any
 
 PACKAGES = (
     *("torch", "triton", "transformers", "mamba-ssm", "causal-conv1d", "flash-attn", "specforge"),
-    *("safetensors", "numpy", "papermill"),
+    *("liger-kernel", "safetensors", "numpy", "papermill"),
 )
 # A package that is installed without its compiled extension cannot use the GPU.
 EXTENSIONS = {
