@@ -203,3 +203,22 @@ def test_state_that_cannot_be_restored_excuses_no_fault():
     x = torch.randn(4, 8)
     assert first_divergence(counting(1), counting(1 + 1e-7), x) is None
     assert first_divergence(counting(1), counting(1.3), x).module == "0"
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_gradient_that_is_overwritten_on_its_way_to_the_models_own_input(in_place):
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, pull: pull.mul_(2) if in_place else 2 * pull)
+
+    class Residual(nn.Module):
+        def __init__(self, branch):
+            super().__init__()
+            self.branch = branch
+
+        def forward(self, x):
+            return (x + self.branch(x)).sin()
+
+    models = Residual(lambda x: 2 * x), Residual(Double.apply)
+    found = first_divergence(*models, torch.randn(2, 4), gradients=True)
+    assert (found is not None and found.backward) == in_place

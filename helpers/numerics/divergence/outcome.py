@@ -6,8 +6,10 @@ from typing import Any
 from helpers.numerics.comparison import Comparison
 from helpers.numerics.divergence.coverage import Coverage, TraceCoverage
 from helpers.numerics.divergence.layer_errors import Layer, plot_layers
+from helpers.numerics.divergence.source_line import Line
 from helpers.numerics.report import Report, some_of
 
+MOST_LINES = 6
 SEALED = "it shows only when compiled or fused; run one module at a time, the models agree"
 
 
@@ -30,6 +32,18 @@ class Divergence(Report):
         notes: What else the experiments found, such as an input that was overwritten.
         coverage: What was compared, and what was not.
         from_inputs: Whether two traces show that the error came in with the models' inputs.
+        operation: The operator of model B that makes the error, such as "aten.div". None if no
+            single one can be blamed, as when a weight differs; `explanation` says why.
+        line: Its line in model B's source, with `.file`, `.number`, `.text` and `.function`.
+        line_a: The line of model A that does the same job, or that model B lacks.
+        candidates: Where one operation cannot be singled out, each that it may be, with its line.
+        explanation: What differs there, or why that is not known.
+        stage: The stage of `torch.compile` that makes the difference: "dynamo", "aot_autograd",
+            "decompositions", "inductor", or "backend" for any other backend. It is "none" if the
+            models differ uncompiled too, "unknown" if no trial decides, and None if nothing is
+            compiled.
+        subsystem: The part of that stage, by the name that PyTorch's compiler bisector gives it,
+            such as "joint_graph_passes", or a setting, such as "emulate_precision_casts".
     """
 
     module: str
@@ -44,6 +58,13 @@ class Divergence(Report):
     notes: tuple[str, ...] = ()
     coverage: Coverage | None = None
     from_inputs: bool = False
+    operation: str | None = None
+    line: Line | None = None
+    line_a: Line | None = None
+    candidates: tuple[tuple[str, Line | None], ...] = ()
+    explanation: str = ""
+    stage: str | None = None
+    subsystem: str | None = None
 
     @property
     def environment(self) -> dict[str, tuple[Any, Any]]:
@@ -78,8 +99,31 @@ class Divergence(Report):
             str(self.difference or "the shapes differ; `select` can cut them to a common part"),
             f"agreed before it: {earlier or 'nothing finished earlier'}",
         ]
-        lines += [*self._made_by(), *(f"note: {note}" for note in self.notes)]
+        lines += [*self._made_by(), *self._inside(), *(f"note: {note}" for note in self.notes)]
         return "\n".join([*lines, str(self.coverage)] if self.coverage else lines)
+
+    def _inside(self) -> list[str]:
+        lines, why = [], self.explanation
+        if self.stage == "none":
+            lines.append("stage: none; the models differ without torch.compile too")
+        elif self.stage:
+            part = f" ({self.subsystem})" if self.subsystem else ""
+            lines.append(f"stage: {self.stage}{part}; {why}")
+            why = ""
+        what = self.operation or ("one of several" if self.candidates else "none named")
+        if why or self.stage:
+            lines.append(f"operation: {what}; {why}" if why else f"operation: {what}")
+        lines += [f"  at {self.line}"] if self.line else []
+        by_line: dict[Line | None, dict[str, None]] = {}
+        for name, line in self.candidates:
+            by_line.setdefault(line, {})[name] = None
+        for line, names in list(by_line.items())[:MOST_LINES]:
+            where = f" at {line}" if line and line != self.line else ""
+            lines.append(f"  {some_of(names)}{where}")
+        lines += [f"  and {len(by_line) - MOST_LINES} more lines"] * (len(by_line) > MOST_LINES)
+        if self.line_a and self.line_a != self.line:
+            lines.append(f"  model A: {self.line_a}")
+        return lines
 
     def _made_by(self) -> list[str]:
         if self.layers[0].own_error is None and self.maker is None and not self.from_inputs:

@@ -21,7 +21,7 @@ class Pairing:
     """
 
     def __init__(self, a: Trace, b: Trace, names: Mapping[str, str], same_inputs: bool) -> None:
-        self.a, self.b, self._same_inputs = a, b, same_inputs
+        self.a, self.b, self.same_inputs = a, b, same_inputs
         self.calls: dict[Call, Call] = {}
         self.places: dict[Place, Place] = {}
         self.turned: set[Place] = set()
@@ -92,7 +92,7 @@ class Pairing:
     def _results(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The models' own results. Caches are paired here, if they are built and filled alike."""
         a, b = self.a, self.b
-        for path in a.kept_inside & b.kept_inside if self._same_inputs else ():
+        for path in a.kept_inside & b.kept_inside if self.same_inputs else ():
             if a.made[MODEL][path].shape == b.made[MODEL][path].shape:
                 self.places[MODEL, path] = MODEL, path
         ours, theirs = (

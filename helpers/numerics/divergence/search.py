@@ -20,6 +20,7 @@ from helpers.numerics.divergence.coverage import (
 from helpers.numerics.divergence.default_loss import random_sum
 from helpers.numerics.divergence.first_fault import MOST_STEPS as MOST_STEPS
 from helpers.numerics.divergence.first_fault import first_fault
+from helpers.numerics.divergence.inside import with_culprit
 from helpers.numerics.divergence.outcome import SEALED, Divergence
 from helpers.numerics.divergence.pairing import Pairing
 from helpers.numerics.divergence.saving import capture
@@ -51,7 +52,9 @@ def first_divergence(
 
     Modules are paired by name, past any wrapper, and the rest by their values. They are ordered
     as they finish in `model_a`. If anything differs, both models run a few times more, to tell the
-    modules that make an error from those that inherit it.
+    modules that make an error from those that inherit it. The maker is then watched operator by
+    operator, to name the operation and its source line. If only compiled code differs, it is
+    compiled again in other ways, to name the stage of `torch.compile`.
 
     Either model may be the path of a file that `trace` wrote. The two runs are then judged by the
     sensitivity that was measured with each, and the report says how their environments differ.
@@ -110,14 +113,20 @@ def first_divergence(
     pairing = paired(run_a, run_b)
     if objective and (runs := _with_common_gradients(pairing, own_loss=loss is not None)):
         pairing = paired(*runs)
-    found = first_fault(pairing, dtype, exact)
+    found, shown_by = first_fault(pairing, dtype, exact), pairing
     if any(map(wrappers.is_sealed, [*model_a.modules(), *model_b.modules()])):
         pairing = paired(*(trace.run._replace(opened=True) for trace in (pairing.a, pairing.b)))
-        sealed = found and replace(found, notes=(*found.notes, SEALED))
-        found = first_fault(pairing, dtype, exact) or sealed
+        if opened := first_fault(pairing, dtype, exact):
+            found, shown_by = opened, pairing
+        elif found:
+            found = replace(found, notes=(*found.notes, SEALED))
     coverage = coverage_of(pairing)
     if found:
-        return replace(found, coverage=coverage)
+
+        def again() -> Divergence | None:
+            return first_fault(paired(shown_by.a.run, shown_by.b.run), dtype, exact)
+
+        return with_culprit(replace(found, coverage=coverage), shown_by, dtype, again)
     require_what_matters(pairing, coverage)
     covered(coverage)
     return None

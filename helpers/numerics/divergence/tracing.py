@@ -85,7 +85,7 @@ class Trace:
         self._counts: Counter[str] = Counter()
         self._open: list[tuple[Call, int, dict[str, _Input]]] = []
         self._due: list[tuple[Place, shares.Edge, range]] = []
-        self._leaves: list[Tensor] = []
+        self._leaves: dict[shares.Edge, Tensor] = {}
         self._weights = {p.untyped_storage() for p in run.model.parameters() if is_plain(p)}
         with run.from_start() as fresh, ExitStack() as self._undo:
             if run.opened:
@@ -93,7 +93,7 @@ class Trace:
             result = self._forward(fresh)
             if run.loss:
                 self._backward(run.loss(result))
-        self._due, self._leaves = [], []
+        self._due, self._leaves = [], {}
 
     def _forward(self, run: Run) -> Any:
         args, kwargs = self._differentiable(run.inputs())
@@ -120,7 +120,7 @@ class Trace:
                 return values
             if id(values) not in attached and not _is_mask(values):
                 leaf, attached[id(values)] = shares.differentiable(values)
-                self._leaves.append(leaf)
+                self._leaves[shares.edge_of(attached[id(values)])] = leaf
             return attached.get(id(values), values)
 
         return map_tensors(attach, inputs[0]), map_tensors(attach, inputs[1])
@@ -181,6 +181,10 @@ class Trace:
             raise ValueError("the loss must be one number that depends on a parameter or an input")
         readers = shares.readers_below(loss)
         for place, edge, nodes in self._due:
+            if place[0] == MODEL.going(True) and edge in self._leaves:
+                # What really arrives: a share may be overwritten while it waits for the others.
+                self._leaves[edge].register_hook(partial(self._keep_gradient, *place))
+                continue
             ours = [(n, slot) for n, slot in readers[edge] if n._sequence_nr() in nodes]
             share = shares.Share(ours, partial(self._keep_gradient, *place), bool(self._patch))
             for hook in share.hooks:
@@ -189,7 +193,7 @@ class Trace:
         trained = {p: place for p, place in self.parameters.values() if p.requires_grad}
         if loss.requires_grad and (trained or self._leaves):
             # Unlike backward(), this leaves each parameter's .grad as it was.
-            found = torch.autograd.grad(loss, [*trained, *self._leaves], allow_unused=True)
+            found = torch.autograd.grad(loss, [*trained, *self._leaves.values()], allow_unused=True)
             for (call, path), gradient in zip(trained.values(), found, strict=False):
                 if gradient is not None:
                     self.made[call][path] = as_dense(gradient).cpu()

@@ -17,6 +17,7 @@ from helpers.numerics.divergence.trace_file import Saved
 from helpers.numerics.divergence.tracing import MODEL, Call, Place
 from helpers.numerics.report import counted, some_of
 
+NO_OPERATIONS = "a saved trace holds no operations; compare two live models"
 OTHER_SUMS = "the default loss took other outputs in each trace; give both one loss="
 
 
@@ -60,7 +61,7 @@ def compare_traces(
     )
     if found:
         notes = (*found.notes, *_explanations(found, coverage))
-        return replace(found, coverage=coverage, notes=notes), coverage
+        return replace(found, coverage=coverage, notes=notes, explanation=NO_OPERATIONS), coverage
     if not same_loss:
         raise InputError(f"the forward passes agree, but {OTHER_SUMS}\n{coverage}")
     if any(call == MODEL and path not in pairing.a.kept_inside for call, path in last.blind):
