@@ -12,9 +12,12 @@ from helpers import aliases, usage
 if TYPE_CHECKING:
     from helpers.checkpoints.weights import load_weight
     from helpers.checks.decode import check_decode
+    from helpers.checks.kernels.kernel_check import check_kernel
     from helpers.checks.models.consistency import check_model
     from helpers.checks.models.tiny import tiny_model
+    from helpers.checks.precision.precision_check import check_precision
     from helpers.checks.releases.calling import in_release, in_releases
+    from helpers.checks.samplers.sampler_check import check_sampler
     from helpers.numerics.comparison import compare
     from helpers.numerics.diagnosis.experiments import diagnose
     from helpers.numerics.divergence.saving import trace
@@ -26,7 +29,10 @@ if TYPE_CHECKING:
 __all__ = [
     "benchmark",
     "check_decode",
+    "check_kernel",
     "check_model",
+    "check_precision",
+    "check_sampler",
     "compare",
     "diagnose",
     "first_divergence",
@@ -42,7 +48,10 @@ __all__ = [
 _HOMES = {
     "benchmark": "performance.benchmarking",
     "check_decode": "checks.decode",
+    "check_kernel": "checks.kernels.kernel_check",
     "check_model": "checks.models.consistency",
+    "check_precision": "checks.precision.precision_check",
+    "check_sampler": "checks.samplers.sampler_check",
     "compare": "numerics.comparison",
     "diagnose": "numerics.diagnosis",
     "first_divergence": "numerics.divergence",

@@ -1,0 +1,1 @@
+"""`check_kernel`: a kernel against a reference, by the experiments that find kernel faults."""

@@ -1,0 +1,187 @@
+"""Put a kernel's tensors between guard bands, and decide what its unwritten memory holds."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import UInt8
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from helpers.numerics.conversion import is_plain
+from helpers.numerics.model_run import overwrite
+from helpers.numerics.rounding.watching import capturing
+from helpers.numerics.tolerance import is_inexact
+
+NARROWEST, WIDEST = 1 << 18, 1 << 26  # bytes in a band, which is otherwise twice its tensor's
+ALIGNMENT = 512  # bytes, as PyTorch's GPU allocator gives
+HELD = 1 << 29  # bytes of new blocks, after which those of freed tensors are checked and dropped
+LARGE = 1e4
+
+EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+FILLED = {"clone", "_to_copy"} | {
+    form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")
+}
+
+
+class Fill(NamedTuple):
+    """What lies in the bands around a kernel's tensors, and in those that it has not written."""
+
+    around: float = 0.0
+    unwritten: float = 0.0
+
+
+ZEROS = Fill()
+# A maximum or a comparison can swallow a NaN, so large values of each sign are tried too.
+POISONS = (Fill(math.nan, math.nan), Fill(LARGE, LARGE), Fill(-LARGE, -LARGE))
+
+
+class Block:
+    """Memory with a band on each side. `inside` is a storage that knows nothing of the bands."""
+
+    def __init__(self, name: str, size: int, filler: Tensor) -> None:
+        self.name, self.size, self._itemsize = name, size, filler.itemsize
+        self._band = min(max(2 * size, NARROWEST), WIDEST) // ALIGNMENT * ALIGNMENT
+        self._filler = filler
+        self._bytes = self._filled()
+        self._views: list[tuple[Any, ...]] = []
+
+    def inside(self) -> torch.UntypedStorage:
+        return self._bytes.untyped_storage()[self._band : self._band + self.size]
+
+    def holds(self, view: Tensor) -> None:
+        """These elements may be written. Any gap between them counts as a band."""
+        shape, strides = (*view.shape, view.itemsize), [s * view.itemsize for s in view.stride()]
+        self._views.append((shape, (*strides, 1), int(view.storage_offset()) * view.itemsize))
+
+    def trespass(self) -> str | None:
+        """Where the bands or the gaps were written, if they were."""
+        changed = self._bytes ^ self._filled()
+        for shape, strides, offset in self._views:
+            view = changed.as_strided(shape, strides, self._band + offset)
+            overwrite(view, view.new_zeros(()).expand(shape))
+        if not changed.max():
+            return None
+        places = ((changed.nonzero()[:, 0] - self._band) // self._itemsize).unique()
+        first, end = int(places[0]), self.size // self._itemsize
+        where = "before the start" if first < 0 else "past the end" if first >= end else "in a gap"
+        return f"it changed {len(places):,} elements outside {self.name}, the first {where}"
+
+    def _filled(self) -> UInt8[Tensor, " bytes"]:
+        count = (self.size + 2 * self._band) // self._itemsize
+        return self._filler.expand(count).contiguous().view(torch.uint8)
+
+
+class Guards(TorchDispatchMode):
+    """Places a kernel's inputs, and as a context, every tensor that it allocates.
+
+    Unlike an `Experiment`, it lets compiled code run compiled.
+
+    Attributes:
+        allocations: How many tensors the kernel has allocated under it.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, fill: Fill) -> None:
+        super().__init__()
+        self.fill, self.allocations = fill, 0
+        self._blocks: list[tuple[Block, StorageWeakRef]] = []
+        self._found: list[str] = []
+        self._new_bytes = 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def place(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Guarded copies, with the same strides and alignment, that share memory as these do."""
+        placed, groups = {}, defaultdict(list)
+        for name, values in tensors.items():
+            if is_plain(values) and values.numel():
+                groups[values.untyped_storage().data_ptr(), values.dtype].append(name)
+            else:
+                placed[name] = values.detach().clone()
+        for names in groups.values():
+            views = [tensors[name].detach() for name in names]
+            start = min(int(view.storage_offset()) for view in views)
+            start -= start % (ALIGNMENT // views[0].itemsize)
+            end = max(int(view.storage_offset()) + _span(view) for view in views)
+            filler = _filler(self.fill.around, views[0], among=views[0])
+            block, memory = self._block(" and ".join(names), end - start, filler)
+            for name, view in zip(names, views, strict=True):
+                offset = int(view.storage_offset()) - start
+                placed[name] = view.new_empty(0).set_(memory, offset, view.shape, view.stride())
+                overwrite(placed[name], view)
+                block.holds(placed[name])
+        return placed
+
+    def trespasses(self) -> list[str]:
+        return self._found + [found for block, _ in self._blocks if (found := block.trespass())]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if capturing() or not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
+        if func.namespace != "aten" and (keys := _backend_of(args)):
+            with self:  # a custom operator allocates inside itself
+                return func.redispatch(keys, *args, **kwargs)
+        result, name = func(*args, **kwargs), func.overloadpacket.__name__
+        if name not in EMPTY | FILLED or func._schema.is_mutable or kwargs.get("pin_memory"):
+            return result
+        if not (is_plain(result) and result.numel()):
+            return result
+        return self._moved(result, unwritten=name in EMPTY)
+
+    def _moved(self, values: Tensor, unwritten: bool) -> Tensor:
+        self.allocations += 1
+        name = f"its own {list(values.shape)} tensor"
+        # Another value than the inputs' bands have, or a copy from band to band would not show.
+        block, memory = self._block(name, _span(values), _filler(-self.fill.around / 2, values))
+        moved = values.new_empty(0).set_(memory, 0, values.shape, values.stride())
+        block.holds(moved)
+        filler = _filler(self.fill.unwritten, values)[0].expand(values.shape)
+        overwrite(moved, filler if unwritten else values)
+        return moved
+
+    def _block(self, name: str, elements: int, filler: Tensor) -> tuple[Block, Any]:
+        if self._new_bytes > HELD:
+            freed = [block for block, memory in self._blocks if memory.expired()]
+            self._found += filter(None, (block.trespass() for block in freed))
+            self._blocks = [entry for entry in self._blocks if entry[0] not in freed]
+            self._new_bytes = 0
+        block = Block(name, elements * filler.itemsize, filler)
+        memory = block.inside()
+        self._blocks.append((block, StorageWeakRef(memory)))
+        self._new_bytes += 5 * block.size + 2 * NARROWEST
+        return block, memory
+
+
+def _filler(value: float, like: Tensor, among: Tensor | None = None) -> Tensor:
+    """One element. Whole numbers may be indices, so they stay small, or `among` the given ones."""
+    if is_inexact(like.dtype):
+        top = torch.finfo(like.dtype).max
+        wide = torch.full((1,), value, device=like.device, dtype=torch.float32)
+        return wide.clamp(-top if like.itemsize == 1 else None, min(top, LARGE)).to(like.dtype)
+    if among is None:
+        whole = 0 if value == 0 else 2 if value < 0 else 1
+    else:
+        least, most = (int(end) for end in among.long().aminmax())
+        whole = least if value == 0 else most if most != least else int(not least)
+    return torch.full((1,), whole, device=like.device).to(like.dtype)
+
+
+def _span(values: Tensor) -> int:
+    return 1 + sum((n - 1) * step for n, step in zip(values.shape, values.stride(), strict=True))
+
+
+def _backend_of(args: tuple[Any, ...]) -> Any:
+    """The dispatch key of an operator's own code, if its tensors are ordinary ones."""
+    tensors = [one for one in args if isinstance(one, Tensor)]
+    if not tensors or not all(map(is_plain, tensors)):
+        return None
+    key = "CUDA" if any(one.is_cuda for one in tensors) else "CPU"
+    return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))

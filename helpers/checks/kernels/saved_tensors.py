@@ -1,0 +1,105 @@
+"""See whether what a function saves for its backward pass stays as it was saved."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from helpers.checks.kernels.case import Case
+from helpers.checks.kernels.guards import ZEROS, Guards
+from helpers.checks.kernels.one_call import (
+    GRADIENT,
+    Function,
+    Passes,
+    Result,
+    changed,
+    copies,
+    said,
+)
+from helpers.checks.kernels.subject import Subject
+from helpers.numerics.conversion import is_plain
+from helpers.numerics.model_run import overwrite
+
+
+class Kept(NamedTuple):
+    """What a forward pass, another on other values, and two backward passes showed.
+
+    Attributes:
+        overwritten: Each saved tensor or output that changed, in words. Inputs are left out.
+        gradients: Those of each backward pass that the function allowed.
+    """
+
+    overwritten: list[str]
+    gradients: list[dict[str, Tensor]]
+
+
+def try_saved_tensors(subject: Subject) -> None:
+    if not subject.plain.parts:
+        return
+    experiment = "a call, and another on other values"
+    if any(part.startswith(GRADIENT) for part in subject.plain.parts):
+        experiment += "; then two backward passes over the first"
+    try:
+        ours = go_back_twice(subject.kernel, subject.case)
+    except Exception as error:
+        subject.stop_if_crashed(experiment, subject.case)
+        subject.skip("overwrites-saved", f"it cannot keep its graph; {said(error)}")
+        return
+    subject.log.looked_for.add("overwrites-saved")
+    if len(ours.gradients) == 1 and ours.gradients[0]:
+        subject.skip("a second backward pass", "refused with an error")
+    seen = list(ours.overwritten)
+    if subject.steady and not subject.found & {"overwrites-input", "stale-state"}:
+        for number, gradients in enumerate(ours.gradients, 1):
+            misses = subject.moves(Result(subject.plain.parts | gradients))
+            seen += [f"in backward pass {number}, {miss.text}" for miss in misses]
+    with suppress(Exception):
+        if seen and go_back_twice(subject.reference, subject.case).overwritten:
+            return
+    if seen:
+        subject.add("overwrites-saved", experiment, "; ".join(seen[:2]))
+
+
+def go_back_twice(function: Function, case: Case) -> Kept:
+    guards = Guards(ZEROS)
+    placed, other = guards.place(case.tensors), guards.place(case.scaled().inputs)
+    given = {values.untyped_storage() for values in placed.values() if is_plain(values)}
+    saved: dict[str, Tensor] = {}
+    before: dict[str, Tensor] = {}
+    when: dict[str, str] = {}
+
+    def keep(name: str, values: Tensor) -> Tensor:
+        values = values.detach()
+        if is_plain(values) and values.untyped_storage() not in given:
+            saved[name], before[name] = values, values.clone()
+        return values
+
+    def pack(values: Tensor) -> Tensor:
+        return keep(f"saved tensor {len(saved)}, of shape {list(values.shape)},", values)
+
+    def look(after: str) -> None:
+        for name in changed(saved, before):
+            when.setdefault(name, after)
+
+    with guards, torch.autograd.graph.saved_tensors_hooks(pack, lambda values: values):
+        passes = Passes(function, case, placed)
+    look("the forward pass")
+    for name, values in passes.outputs.items():
+        keep(name, values)
+    with suppress(Exception), guards:
+        Passes(function, case, other)
+    look("the next call")
+    versions = [values._version for values in saved.values()]
+    with guards:
+        gradients = [copies(passes.backward(retain_graph=True))]
+    used_up = [name for name in changed(saved, before) if name not in when | passes.outputs]
+    look("the backward pass")
+    for name, values in case.incoming.items():
+        overwrite(placed[name], values)
+    if versions == [values._version for values in saved.values()]:  # or autograd would refuse
+        with suppress(Exception), guards:
+            gradients.append(copies(passes.backward()))
+    for name in used_up if len(gradients) == 1 else ():  # nothing can read it again
+        del when[name]
+    return Kept([f"{name} changed in {step}" for name, step in when.items()], gradients)

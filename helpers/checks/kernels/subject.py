@@ -1,0 +1,134 @@
+"""A kernel on one case: how experiments call it, and where they write down what they see."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from helpers.checks.kernels.case import Case
+from helpers.checks.kernels.expectation import Expectation, Miss
+from helpers.checks.kernels.guards import ZEROS, Fill
+from helpers.checks.kernels.kernel_report import KernelFinding
+from helpers.checks.kernels.one_call import Function, Result, Watch, call, said
+from helpers.numerics.conversion import is_plain
+from helpers.numerics.report import some_of
+
+UNSAFE = {"uninitialised", "reads-out-of-bounds", "writes-out-of-bounds"}
+
+
+class Crashed(BaseException):
+    """The GPU has faulted. No experiment may take this for a kernel's refusal."""
+
+
+@dataclass
+class Log:
+    """What the experiments of all the cases have shown so far.
+
+    Attributes:
+        looked_for: The findings whose experiment has run.
+        reasons: Why an experiment did not run.
+        errors: What the kernel raised on a case as it was given.
+    """
+
+    findings: list[KernelFinding] = field(default_factory=list)
+    looked_for: set[str] = field(default_factory=set)
+    reasons: dict[str, str] = field(default_factory=dict)
+    errors: list[Exception] = field(default_factory=list)
+    calls: int = 0
+    layouts: int = 0
+
+
+class Subject:
+    """An experiment changes one thing, and is blamed only for how that moves the result.
+
+    Attributes:
+        case: What the experiments start from.
+        plain: A warm call on that case. It has no parts if the kernel raised an error.
+        found: The names of this case's findings.
+        parts: The parts in which each was seen.
+    """
+
+    def __init__(
+        self, kernel: Function, reference: Function, case: Case, dtype: torch.dtype | None, log: Log
+    ) -> None:
+        self.kernel, self.reference, self.dtype, self.log = kernel, reference, dtype, log
+        self.expected = Expectation(reference, case, dtype)
+        self.case, self.plain = self.expected.case, Result()
+        self.found: set[str] = set()
+        self.parts: dict[str, set[str]] = {}
+
+    @property
+    def steady(self) -> bool:
+        """Whether a change in the result can be laid to an experiment."""
+        return bool(self.plain.parts) and not self.found & {"nondeterministic", "error"}
+
+    def call(
+        self,
+        experiment: str,
+        case: Case | None = None,
+        fill: Fill = ZEROS,
+        watch: Watch | None = None,
+    ) -> Result:
+        """Every call is checked for writes to what is not the kernel's."""
+        case = case or self.case
+        self.log.calls += 1
+        try:
+            result = call(self.kernel, case, fill, watch)
+        except Exception:
+            self.stop_if_crashed(experiment, case)
+            raise
+        for trespass in result.trespasses:
+            self.add("writes-out-of-bounds", experiment, trespass, case)
+        for name, when in result.overwritten.items():
+            if name not in self.expected.overwritten:
+                finding = "overwrites-gradient" if name in case.incoming else "overwrites-input"
+                self.add(finding, experiment, f"{name} changed in the {when} pass", case)
+        return result
+
+    def moves(self, result: Result) -> list[Miss]:
+        """The parts that are wrong, and not as they are in the plain call."""
+        return list(self.expected.misses(result, self.plain))
+
+    def blame(
+        self, name: str, experiment: str, misses: Iterable[Miss], case: Case | None = None
+    ) -> None:
+        if misses := list(misses):
+            others = some_of(miss.part for miss in misses[1:])
+            seen = misses[0].text + (f"; also {others}" if others else "")
+            finding = KernelFinding(name, experiment, seen, case or self.case, misses[0].difference)
+            self.found.add(name)
+            self.parts.setdefault(name, set()).update(miss.part for miss in misses)
+            self.log.findings.append(finding)
+
+    def add(self, name: str, experiment: str, seen: str, case: Case | None = None) -> None:
+        """A finding that is no wrong value. It is noted once for a case."""
+        if name not in self.found:
+            self.blame(name, experiment, [Miss("", seen, None)], case)
+
+    def skip(self, name: str, reason: str) -> None:
+        self.log.reasons.setdefault(name, reason)
+
+    def stop_if_crashed(self, experiment: str, case: Case) -> None:
+        try:
+            if case.on_gpu:
+                torch.cuda.synchronize()
+        except RuntimeError as error:
+            self.add("crash", experiment, said(error), case)
+            raise Crashed from error
+
+    def movable(self) -> Iterator[str]:
+        """The tensors that can lie elsewhere: all but those that share memory which is written."""
+        memory = {n: x.untyped_storage() for n, x in self.case.tensors.items() if is_plain(x)}
+        for name, own in memory.items():
+            sharing = {other for other in memory if memory[other] is own}
+            shares_writes = len(sharing) > 1 and sharing & self.expected.overwritten
+            if self.case.tensors[name].numel() and not shares_writes:
+                yield name
+
+    def contiguous(self) -> Case | None:
+        """The case with contiguous tensors. None if it has them."""
+        tensors = self.case.tensors
+        odd = [name for name in self.movable() if not tensors[name].is_contiguous()]
+        return (
+            self.case.changed({name: tensors[name].contiguous() for name in odd}) if odd else None
+        )

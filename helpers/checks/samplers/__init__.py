@@ -1,0 +1,1 @@
+"""`check_sampler`: whether draws follow a distribution, by exact tests."""
