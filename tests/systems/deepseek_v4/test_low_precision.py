@@ -3,13 +3,18 @@
 The kernel's assembly runs only on a GPU, where the NVFP4 chapter checks it in the same way.
 """
 
+import gc
+import weakref
+
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from helpers import compare
 from helpers.checkpoints import fp4
 from helpers.systems.deepseek_v4 import fp8, w4a4
-from helpers.systems.deepseek_v4.w4a16 import nvfp4_matmul
+from helpers.systems.deepseek_v4.int4 import to_int4
+from helpers.systems.deepseek_v4.w4a16 import Plan, Tile, nvfp4_matmul
 
 
 @pytest.mark.parametrize("tokens", [(), (4,), (3, 3), (17,), (70,)])
@@ -21,6 +26,53 @@ def test_w4a16_against_float64(tokens, shape):
     # A sum's rounding error goes with the size of its terms, which may cancel in the result.
     limit = 4 * torch.finfo(torch.float32).eps * (x.abs() @ weight.abs())
     assert ((result - x @ weight).abs() <= limit).all()
+
+
+@pytest.mark.parametrize("cores", [1, 40])  # whole sums, and sums in pieces
+@pytest.mark.parametrize("tokens", [5, 37])
+@pytest.mark.parametrize("shape", [(1, 16), (70, 400)])
+def test_w4a16_with_the_activations_sorted_beforehand(cores, tokens, shape):
+    weight, x = fp4.encode(torch.randn(shape)), torch.randn(tokens, shape[1])
+    plan = Plan(x.shape, shape[0], Tile(32, 64, 4, 1, 128, regrouped=True), cores, on_card=False)
+    result, x, weight = plan(x, weight), x.double(), weight.decode().double().T
+    limit = 4 * torch.finfo(torch.float32).eps * (x.abs() @ weight.abs())
+    assert ((result - x @ weight).abs() <= limit).all()
+    assert bool(plan.add_up) == (cores > 1 and shape[1] > 128)
+
+
+def test_w4a16_keeps_a_plan_for_a_shape_but_no_tensor():
+    x, weights = torch.randn(3, 32), [fp4.encode(torch.randn(8, 32)) for _ in range(2)]
+    results = [nvfp4_matmul(x, weight) for weight in weights]
+    assert compare(results, [x @ weight.decode().T for weight in weights]).rel_l2 < 1e-6
+    watched = [weakref.ref(tensor) for tensor in (x, weights[1].codes, results[1])]
+    del x, weights, results
+    gc.collect()
+    assert [one() for one in watched] == [None] * 3
+
+
+@pytest.mark.parametrize(("tokens", "pieces"), [(128, 2), (256, 1), (257, 3)])
+def test_w4a16_cuts_sums_so_that_few_multiprocessors_idle(tokens, pieces):
+    """56 tiles of rows on 132 multiprocessors. Uncut, 257 tokens would take as long as 512."""
+    plan = Plan((tokens, 16384), 7168, Tile(128, 128, 8, 1), 132, on_card=True)
+    assert plan.partial_shape[0] == pieces
+
+
+def test_w4a16_refuses_sizes_past_its_offsets():
+    with pytest.raises(ValueError, match="32-bit"):
+        Plan((2**16, 16), 2**15, Tile(64, 128, 8, 1), 132, on_card=True)
+
+
+def test_pytorchs_int4_is_exact_on_evenly_spaced_weights():
+    weight = torch.randint(16, (32, 256)).float()
+    weight[:, 0::64], weight[:, 1::64] = 0, 15
+    weight = (weight - 3) * 2.0 ** torch.randint(-3, 3, (32, 4)).repeat_interleave(64, dim=1)
+    identity = torch.eye(256).bfloat16()
+    assert compare(to_int4(weight).matmul(identity).T, weight).equal
+    with FakeTensorMode():  # the GPU's packing, as far as PyTorch's checks of shape and dtype go
+        x = torch.empty(5, 256, device="meta", dtype=torch.bfloat16)
+        assert to_int4(torch.empty(32, 256, device="meta")).matmul(x).shape == (5, 32)
+    with pytest.raises(ValueError, match="whole tiles"):
+        to_int4(weight[:, :64])
 
 
 def test_w4a16_decodes_every_byte_under_every_scale():
@@ -43,6 +95,19 @@ def test_w4a16_keeps_a_nan_to_its_token_and_takes_no_tokens():
 def test_w4a16_refuses_what_it_would_misread(x, message):
     with pytest.raises(ValueError, match=message):
         nvfp4_matmul(x, fp4.encode(torch.randn(4, 16)))
+
+
+def test_w4a16_is_one_operator_under_torch_compile():
+    weight = fp4.encode(torch.randn(8, 48))
+    layer = lambda x: nvfp4_matmul(x, weight).relu()  # noqa: E731
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    for x in (torch.randn(3, 48), torch.randn(2, 5, 48).bfloat16().requires_grad_()):
+        assert compare(compiled(x), layer(x)).same_bits
+    parts = weight.codes, weight.scales, weight.global_scale
+    checks = ["test_faketensor", "test_aot_dispatch_dynamic"]
+    torch.library.opcheck(
+        torch.ops.casebook.nvfp4_matmul, (torch.randn(3, 48), *parts), test_utils=checks
+    )
 
 
 def test_w4a4_clips_at_the_calibrated_range():

@@ -1,0 +1,160 @@
+"""The Triton kernels of `nvfp4_matmul`.
+
+With few tokens, a product is bound by reading the weights, so fewer bytes mean less time, provided
+that decoding keeps up. Three things make it do so:
+
+- The weights are the product's left operand, which tensor cores take straight from registers.
+- A 16-bit word holds four codes. Taking code j of every word gives a tile in the words' own layout,
+  which meets every fourth activation. So no weight moves between threads.
+- Decoding is a few integer instructions on two words at once, with no table.
+
+It is the activations that must be sorted into fours. Either each program sorts its own, or
+`regroup` sorts them once, and tensor cores read them as they arrive.
+"""
+
+import triton
+import triton.language as tl
+
+SHORTFALL = tl.constexpr(256)  # decoded weights are this many times too small
+
+
+@triton.jit
+def _decode(words: tl.tensor, scales: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The four codes of each word, times `scales` and 2**-126, as four BF16 tiles."""
+    # One multiplication copies a code to two places. The mask then keeps the sign from one copy
+    # and the other three bits from the second, just where BF16 has its sign and lowest exponents.
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .b32 a, b, c, d, high, zero;
+        mov.b32 zero, 0x80008000;
+        shr.u32 high, $4, 8;
+        and.b32 a, $4,   0x000F000F;  mul.lo.u32 a, a, 0x1040;  and.b32 a, a, 0x81C081C0;
+        and.b32 b, $4,   0x00F000F0;  mul.lo.u32 b, b, 0x0104;  and.b32 b, b, 0x81C081C0;
+        and.b32 c, high, 0x000F000F;  mul.lo.u32 c, c, 0x1040;  and.b32 c, c, 0x81C081C0;
+        and.b32 d, high, 0x00F000F0;  mul.lo.u32 d, d, 0x0104;  and.b32 d, d, 0x81C081C0;
+        fma.rn.bf16x2 a, a, $5, zero;  fma.rn.bf16x2 b, b, $5, zero;
+        fma.rn.bf16x2 c, c, $5, zero;  fma.rn.bf16x2 d, d, $5, zero;
+        mov.b32 $0, a;  mov.b32 $1, b;  mov.b32 $2, c;  mov.b32 $3, d;
+        }""",
+        constraints="=r,=r,=r,=r,r,r",
+        args=[words, scales.to(tl.bfloat16)],
+        dtype=(tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
+        is_pure=True,
+        pack=2,
+    )
+
+
+@triton.jit
+def _decode_one(words: tl.tensor, scales: tl.tensor, which: tl.constexpr) -> tl.tensor:
+    """The same trick without assembly, for the interpreter. Float32 is BF16 with 16 more bits."""
+    code = (words.to(tl.int32) >> (4 * which)) & 0xF
+    return (((code * 0x1040) & 0x81C0) << 16).to(tl.float32, bitcast=True) * scales
+
+
+@triton.jit
+def _in_fours(x: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Every fourth column of a tile: from the first, the second, the third and the fourth."""
+    even, odd = tl.split(x.reshape(x.shape[0], x.shape[1] // 4, 2, 2))
+    x0, x2 = tl.split(even)
+    x1, x3 = tl.split(odd)
+    return x0, x1, x2, x3
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def regroup(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    tokens: tl.tensor,
+    COLUMNS: tl.constexpr,
+    TOKENS_EACH: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Sort each step's columns into fours, and fill up the last tiles with zeros."""
+    token = tl.program_id(0) * TOKENS_EACH + tl.arange(0, TOKENS_EACH)[:, None]
+    column = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)[None, :]
+    x = tl.load(x_ptr + token * COLUMNS + column, (token < tokens) & (column < COLUMNS), 0.0)
+    at = out_ptr + (token * tl.cdiv(COLUMNS, DEPTH) + tl.program_id(1)) * DEPTH
+    at += tl.arange(0, DEPTH // 4)[None, :]
+    fours = _in_fours(x)
+    for which in tl.static_range(4):
+        tl.store(at + which * (DEPTH // 4), fours[which])
+
+
+@triton.jit(do_not_specialize=["tokens", "pieces"])
+def partial_sums(
+    x_ptr: tl.tensor,
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    global_scale_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    tokens: tl.tensor,
+    pieces: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TOKENS_EACH: tl.constexpr,
+    ROWS_EACH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    REGROUPED: tl.constexpr,
+    ASSEMBLY: tl.constexpr,
+) -> None:
+    """One piece of the sums for a tile of rows and tokens. `out` is [pieces, tokens, rows]."""
+    piece = tl.program_id(0) % pieces
+    row = tl.program_id(0) // pieces * ROWS_EACH + tl.arange(0, ROWS_EACH)[:, None]
+    token = tl.program_id(1) * TOKENS_EACH + tl.arange(0, TOKENS_EACH)
+    read_row = row if ROWS % ROWS_EACH == 0 else tl.minimum(row, ROWS - 1)
+    words_ptr += read_row * (COLUMNS // 4)
+    scales_ptr += read_row * (COLUMNS // 16)
+    WHOLE: tl.constexpr = COLUMNS % DEPTH == 0
+    total = tl.zeros((ROWS_EACH, TOKENS_EACH), tl.float32)
+    # If the loop might be skipped, ptxas waits for each tensor-core instruction before the next.
+    tl.assume(piece < tl.cdiv(COLUMNS, DEPTH))
+    for step in tl.range(piece, tl.cdiv(COLUMNS, DEPTH), pieces, num_stages=STAGES):
+        word = step * (DEPTH // 4) + tl.arange(0, DEPTH // 4)[None, :]
+        block = step * (DEPTH // 16) + tl.arange(0, DEPTH // 16)[None, :]
+        column = step * DEPTH + tl.arange(0, DEPTH)[None, :]
+        words = tl.load(words_ptr + word, (word < COLUMNS // 4) | WHOLE, 0)
+        bits = tl.load(scales_ptr + block, (block < COLUMNS // 16) | WHOLE, 0)
+        if REGROUPED:
+            x = tl.load(x_ptr + token[:, None] * (tl.cdiv(COLUMNS, DEPTH) * DEPTH) + column)
+        else:
+            live = (token[:, None] < tokens) & ((column < COLUMNS) | WHOLE)
+            x = tl.load(x_ptr + token[:, None] * COLUMNS + column, live, 0.0)
+
+        # E4M3 bits moved into a float16 read as 2**-8 of their value. 2**126 makes up for _decode.
+        scales = (bits.to(tl.uint16) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**126
+        scales = tl.broadcast_to(scales[:, :, None], (ROWS_EACH, DEPTH // 16, 4))
+        scales = scales.reshape(ROWS_EACH, DEPTH // 4)
+        if ASSEMBLY:
+            w0, w1, w2, w3 = _decode(words, scales)
+        else:
+            w0, w1 = _decode_one(words, scales, 0), _decode_one(words, scales, 1)
+            w2, w3 = _decode_one(words, scales, 2), _decode_one(words, scales, 3)
+        if REGROUPED:  # side by side, the four tiles are still in the same threads
+            weights = tl.join(tl.join(w0, w2), tl.join(w1, w3)).permute(0, 2, 3, 1)
+            total = tl.dot(weights.reshape(ROWS_EACH, DEPTH), tl.trans(x), total)
+        else:
+            x0, x1, x2, x3 = _in_fours(x)
+            total = tl.dot(w0, tl.trans(x0), total)
+            total = tl.dot(w1, tl.trans(x1), total)
+            total = tl.dot(w2, tl.trans(x2), total)
+            total = tl.dot(w3, tl.trans(x3), total)
+    total *= SHORTFALL * tl.load(global_scale_ptr)
+    place = (piece * tokens + token[None, :]) * ROWS + row
+    tl.store(out_ptr + place, total, (token[None, :] < tokens) & (row < ROWS))
+
+
+@triton.jit
+def add_up(
+    partial_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    size: tl.tensor,
+    PIECES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Add the pieces in a fixed order. Atomic additions would give other bits on each call."""
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for piece in tl.static_range(PIECES):
+        total += tl.load(partial_ptr + piece * size + index, index < size)
+    tl.store(out_ptr + index, total, index < size)
