@@ -4,16 +4,19 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import triton
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from helpers import cards
+from helpers.interpreter import require_interpreter
 from helpers.systems.eagle3 import diagonals
-from helpers.systems.eagle3.rope import rope
+from helpers.systems.eagle3.ragged import Packing, packing_for
+from helpers.systems.eagle3.rope import rope_each
+from helpers.systems.eagle3.triangle import aten, causal, causal_each
 
-aten = torch.ops.aten
+__all__ = ["BUCKET", "Eagle3Attention", "aten", "causal"]
+
 BUCKET = 128  # lengths are padded to a multiple of this, because cuDNN makes a plan for each shape
 
 
@@ -25,11 +28,13 @@ class Eagle3Attention(nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
+        self.config = config
         hidden, heads = config.hidden_size, config.num_attention_heads
         self.head_dim = dim = getattr(config, "head_dim", None) or hidden // heads
-        kv_heads, rotary = config.num_key_value_heads, LlamaRotaryEmbedding(config)
-        if rotary.rope_type not in ("default", "linear", "llama3"):
-            raise ValueError(f"RoPE must be default, linear or llama3, not {rotary.rope_type}")
+        kv_heads, settings = config.num_key_value_heads, config.rope_parameters
+        kind = "mrope" if "mrope_section" in settings else settings["rope_type"]
+        if kind not in ("default", "linear", "llama3"):
+            raise ValueError(f"RoPE must be default, linear or llama3, not {kind}")
         if heads % kv_heads or dim % 8:
             raise ValueError(
                 f"{heads} heads of {dim} need whole groups and a multiple of 8 channels"
@@ -54,36 +59,73 @@ class Eagle3Attention(nn.Module):
         """One step. Pass the same `cache_hidden`, at first `[[], []]`, to every step of a batch.
 
         `attention_mask` is ones and then zeros. With one, step `s` gives zeros for the padding and
-        for the last `s` tokens, which have nothing left to predict.
+        for the last `s` tokens, which have nothing left to predict. If the first step's mask has
+        much padding, only the real tokens are computed, and the cache holds them in one row.
         """
         (batch, length, _), device = hidden_states.shape, hidden_states.device
         cache = [[], []] if cache_hidden is None else cache_hidden
-        step, padded = len(cache[0]), triton.cdiv(length, BUCKET) * BUCKET
+        step, padded = len(cache[0]), -(-length // BUCKET) * BUCKET
         if past_key_values is not None or output_attentions:
             raise ValueError("this back end keeps its keys in cache_hidden, and forms no weights")
-        if step and cache[0][0].shape[:2] != (batch, padded):
-            raise ValueError("cache_hidden is from another batch; start each batch with [[], []]")
         live = _live_rows(attention_mask, hidden_states, step)
+        if step:
+            packing = _packing_of(cache[0], batch, length, padded)
+        else:
+            _check_device(hidden_states)
+            packing = _packing_for(attention_mask, device)
         if position_ids is None:
-            position_ids = torch.arange(length, device=device)
-        positions = (position_ids + step).expand(batch, length)
-        self.frequencies = self.frequencies.to(device)
+            positions = torch.arange(step, step + length, device=device).expand(batch, length)
+        else:
+            positions = (position_ids + step).expand(batch, length)
 
-        projections = self.q_proj, self.k_proj, self.v_proj
-        q, k, v = (p(hidden_states).unflatten(-1, (-1, self.head_dim)) for p in projections)
-        _check_device(q)
-        q, k = (rope(x, positions, self.frequencies, padded) for x in (q, k))
+        if packing is None:
+            out = self._step(hidden_states, positions, live, padded, None, cache)
+            return out if padded == length else out[:, :length].contiguous()
+        x, positions = (packing.pack(t, live) for t in (hidden_states, positions[..., None]))
+        tokens = x.shape[1]  # dead ones are zeros, and `unpack` gives them no gradient
+        out = self._step(x, positions[..., 0], live.new_full((1,), tokens), tokens, packing, cache)
+        return packing.unpack(out, live)
+
+    def _step(
+        self,
+        x: Float[Tensor, "batch length width"],
+        positions: Int[Tensor, "batch length"],
+        live: Int[Tensor, " batch"],
+        padded: int,
+        packing: Packing | None,
+        cache: list[list[Tensor]],
+    ) -> Float[Tensor, "batch padded hidden"]:
+        if self.frequencies.device != x.device:
+            self.frequencies = self.frequencies.to(x.device)
+        projections, length = (self.q_proj, self.k_proj, self.v_proj), x.shape[1]
+        q, k, v = (torch.unflatten(p(x), -1, (-1, self.head_dim)) for p in projections)
+        if q.dtype not in ((torch.bfloat16, torch.float16) if q.is_cuda else (torch.float32,)):
+            raise ValueError(f"it takes 16-bit floats on a GPU and float32 on a CPU, not {q.dtype}")
+        q, k = rope_each((q, k), positions, self.frequencies, padded)
         v = v if padded == length else F.pad(v, (0, 0, 0, 0, 0, padded - length))
-        cache[0], cache[1] = [*cache[0], k], [*cache[1], v]
-        out = self.o_proj(_Attend.apply(q, live, *cache[0], *cache[1]).flatten(2))
-        return out if padded == length else out[:, :length].contiguous()
+        cache[0], cache[1] = _Keys([*cache[0], k], packing), [*cache[1], v]
+        return self.o_proj(self._attend(q, live, packing, cache[0], cache[1]).flatten(2))
+
+    def _attend(
+        self, q: Tensor, live: Tensor, packing: Any, keys: list[Tensor], values: list[Tensor]
+    ) -> Tensor:
+        return _Attend.apply(q, live, packing, *keys, *values)
+
+
+class _Keys(list[Tensor]):
+    """The keys of each step so far, and how their tokens are laid out."""
+
+    def __init__(self, keys: list[Tensor], packing: Packing | None) -> None:
+        super().__init__(keys)
+        self.packing = packing
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, live: Tensor, *cached: Tensor) -> Tensor:
+    def forward(ctx: Any, q: Tensor, live: Tensor, packing: Any, *cached: Tensor) -> Tensor:
+        q, live, cached = _dense(q), _dense(live), tuple(map(_dense, cached))
         keys, values = cached[: len(cached) // 2], cached[len(cached) // 2 :]
-        out, lse, ctx.extra = causal(q, keys[0], values[0])
+        out, lse, ctx.causal_backward = causal_each(q, keys[0], values[0], packing)
         # This overwrites out and lse, so it is the merged ones that are saved.
         diagonals.merge(q, keys, values, out, lse, live)
         ctx.save_for_backward(q, out, lse, *cached)
@@ -94,61 +136,18 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, out, lse, *cached = ctx.saved_tensors
         (k, *keys), (v, *values) = cached[: len(cached) // 2], cached[len(cached) // 2 :]
-        d_out = d_out.contiguous()
+        d_out = _dense(d_out)
         # Given the merged out and lse, the causal backward gives the first step's true share.
-        d_q, d_k, d_v = _causal_backward(d_out, q, k, v, out, lse, ctx.extra)
+        d_q, d_k, d_v = ctx.causal_backward(d_out, q, k, v, out, lse)
         d_keys, d_values = diagonals.backward(q, keys, values, out, lse, d_out, d_q)
-        return d_q, None, d_k, *d_keys, d_v, *d_values
+        return d_q, None, None, d_k, *d_keys, d_v, *d_values
 
 
-def causal(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Any]:
-    """Causal attention, its log-sum-exp, and what else its backward asks for."""
-    qkv, kernel = [t.transpose(1, 2) for t in (q, k, v)], causal_kernel(q, k, v)
-    if kernel == "cuDNN":
-        out, lse, *rest = aten._scaled_dot_product_cudnn_attention(*qkv, None, True, 0.0, True)
-    elif kernel == "flash":
-        out, lse, *rest = aten._scaled_dot_product_flash_attention(*qkv, 0.0, True)
-    else:
-        out, lse, *rest = aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, True)
-    return out.transpose(1, 2).contiguous(), lse.contiguous(), (kernel, rest[4:6])
-
-
-def causal_kernel(q: Tensor, k: Tensor, v: Tensor) -> str:
-    """Which of PyTorch's fused kernels takes these tensors on this card: cuDNN's, if it can.
-
-    Their limits on head size differ by card, and calling a kernel by name skips PyTorch's check.
-    """
-    if not q.is_cuda:
-        return "CPU"
-    with torch.enable_grad():  # some limits hold only where a backward pass will follow
-        query, key, value = (t.transpose(1, 2) for t in (q, k, v))
-        call = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, True, True)
-        if torch.backends.cuda.can_use_cudnn_attention(call):
-            return "cuDNN"
-        if torch.backends.cuda.can_use_flash_attention(call):
-            return "flash"
-    raise ValueError(
-        f"neither cuDNN's attention nor PyTorch's flash kernel takes heads of {q.shape[-1]} in "
-        f"{q.dtype} on {torch.cuda.get_device_name(q.device)}"
+def _dense(x: Tensor) -> Tensor:
+    """The diagonals' kernels take no strides, and the fused ones load 16 bytes at a time."""
+    return (
+        x.contiguous() if x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
     )
-
-
-def _causal_backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, extra: Any
-) -> list[Tensor]:
-    tensors, length = [t.transpose(1, 2) for t in (d_out, q, k, v, out)], q.shape[1]
-    kernel, seeds = extra
-    if kernel == "cuDNN":
-        grads = aten._scaled_dot_product_cudnn_attention_backward(
-            *tensors, lse, *seeds, None, None, None, length, length, 0.0, True
-        )
-    elif kernel == "flash":
-        grads = aten._scaled_dot_product_flash_attention_backward(
-            *tensors, lse, None, None, length, length, 0.0, True, *seeds
-        )
-    else:
-        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, lse, 0.0, True)
-    return [grad.transpose(1, 2).contiguous() for grad in grads]
 
 
 def _live_rows(mask: Tensor | None, x: Tensor, step: int) -> Int[Tensor, " batch"]:
@@ -156,16 +155,28 @@ def _live_rows(mask: Tensor | None, x: Tensor, step: int) -> Int[Tensor, " batch
         return torch.full(x.shape[:1], x.shape[1], device=x.device)
     if mask.shape != x.shape[:2]:
         raise ValueError(f"attention_mask must be {list(x.shape[:2])}, not {list(mask.shape)}")
-    mask = mask != 0
-    if step == 0 and (mask[:, 1:] > mask[:, :-1]).any():  # once a batch, as it waits for the GPU
+    return mask.count_nonzero(dim=1).to(x.device) - step
+
+
+def _packing_for(mask: Tensor | None, device: torch.device) -> Packing | None:
+    if mask is None:
+        return None
+    real = mask.cpu() != 0  # once a batch, as it waits for the GPU
+    if (real[:, 1:] > real[:, :-1]).any():
         raise ValueError("attention_mask must be padded on the right only")
-    return mask.sum(dim=1).to(x.device) - step
+    return packing_for(real.sum(dim=1).tolist(), mask.shape[1], BUCKET, device)
 
 
-def _check_device(q: Tensor) -> None:
-    if q.is_cuda and (newer := cards.too_old(q.device)):
+def _packing_of(keys: list[Tensor], batch: int, length: int, padded: int) -> Packing | None:
+    packing = keys.packing if isinstance(keys, _Keys) else None
+    held = (len(packing.rooms), packing.length) if packing else keys[0].shape[:2]
+    if held != (batch, length if packing else padded):
+        raise ValueError("cache_hidden is from another batch; start each batch with [[], []]")
+    return packing
+
+
+def _check_device(x: Tensor) -> None:
+    if not x.is_cuda:
+        require_interpreter()
+    elif newer := cards.too_old(x.device):
         raise RuntimeError(f"this back end needs {newer}")
-    if q.dtype not in ((torch.bfloat16, torch.float16) if q.is_cuda else (torch.float32,)):
-        raise ValueError(f"it takes 16-bit floats on a GPU and float32 on a CPU, not {q.dtype}")
-    if not q.is_cuda and isinstance(triton.language.sum, triton.JITFunction):
-        raise RuntimeError("on a CPU, set TRITON_INTERPRET=1 before Triton is first imported")

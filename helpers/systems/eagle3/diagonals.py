@@ -6,12 +6,14 @@ log-sum-exp [batch, heads, length]. All are contiguous, and the length is a mult
 """
 
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from helpers.performance.launcher import Launcher
 
 # A dead row gets this log-sum-exp. Its weights, exp(score - DEAD), are then zero in every backward.
 DEAD = tl.constexpr(1e30)
@@ -26,7 +28,8 @@ def merge(
     live: Tensor,
 ) -> None:
     """Fold steps 1 onward into `out` and `lse`, and zero the rows from `live` on."""
-    _launch(_merge, q, keys[0], tuple(keys), tuple(values), out, lse, live)
+    launch = _launcher(True, q.shape, keys[0].shape[2], len(keys), q.is_cuda)
+    launch(q, tuple(keys), tuple(values), out, lse, live)
 
 
 def backward(
@@ -42,18 +45,20 @@ def backward(
     if not keys:
         return (), ()
     d_keys, d_values = (tuple(map(torch.empty_like, tensors)) for tensors in (keys, values))
-    tensors = tuple(keys), tuple(values), out, lse, d_out, d_q, d_keys, d_values
-    _launch(_backward, q, keys[0], *tensors)
+    launch = _launcher(False, q.shape, keys[0].shape[2], len(keys), q.is_cuda)
+    launch(q, tuple(keys), tuple(values), out, lse, d_out, d_q, d_keys, d_values)
     return d_keys, d_values
 
 
-def _launch(kernel: Any, q: Tensor, key: Tensor, keys: tuple[Tensor, ...], *tensors: Any) -> None:
-    (batch, length, heads, dim), kv_heads = q.shape, key.shape[2]
-    group, tokens = heads // kv_heads, 8 if q.is_cuda else 128
-    shape = kv_heads, group, dim, triton.next_power_of_2(group), triton.next_power_of_2(dim), tokens
-    with torch.cuda.device_of(q):
-        grid = (length // tokens * kv_heads, batch)
-        kernel[grid](q, keys, *tensors, length, dim**-0.5, len(keys), *shape)
+@lru_cache(maxsize=1024)
+def _launcher(
+    forward: bool, shape: torch.Size, kv_heads: int, steps: int, on_card: bool
+) -> Launcher:
+    batch, length, heads, dim = shape
+    group, tokens = heads // kv_heads, 8 if on_card else 128
+    sizes = kv_heads, group, dim, triton.next_power_of_2(group), triton.next_power_of_2(dim), tokens
+    grid = length // tokens * kv_heads, batch
+    return Launcher(_merge if forward else _backward, grid, length, dim**-0.5, steps, *sizes)
 
 
 @triton.jit

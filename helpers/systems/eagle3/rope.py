@@ -1,5 +1,6 @@
 """Rotary embedding in one pass over memory, which can also pad the sequence with zeros."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ import triton
 import triton.language as tl
 from jaxtyping import Float, Float32, Int
 from torch import Tensor
+
+from helpers.performance.launcher import Launcher
 
 
 def rope(
@@ -16,39 +19,43 @@ def rope(
     padded: int,
 ) -> Float[Tensor, "batch padded heads dim"]:
     """Turn channels i and i + dim/2 through position x frequency. Rows past `length` are zero."""
-    return _Rope.apply(x, positions.contiguous(), frequencies, padded)
+    return rope_each((x,), positions, frequencies, padded)[0]
+
+
+def rope_each(
+    tensors: tuple[Tensor, ...], positions: Tensor, frequencies: Tensor, padded: int
+) -> tuple[Tensor, ...]:
+    """`rope` of several tensors at the same positions, as one step for autograd."""
+    return _Rope.apply(positions.contiguous(), frequencies.contiguous(), padded, *tensors)
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, positions: Tensor, frequencies: Tensor, padded: int) -> Tensor:
+    def forward(ctx: Any, positions: Tensor, frequencies: Tensor, padded: int, *xs: Tensor) -> Any:
         ctx.save_for_backward(positions, frequencies)
-        return _launch(x, positions, frequencies, padded, 1.0)
+        return tuple(_launch(x, positions, frequencies, padded, 1.0) for x in xs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         positions, frequencies = ctx.saved_tensors
-        return _launch(grad, positions, frequencies, positions.shape[1], -1.0), None, None, None
+        turned = (_launch(g, positions, frequencies, positions.shape[1], -1.0) for g in grads)
+        return None, None, None, *turned
 
 
 def _launch(x: Tensor, positions: Tensor, frequencies: Tensor, rows: int, sign: float) -> Tensor:
-    batch, given, heads, dim = x.shape
+    batch, _, heads, dim = x.shape
     out = x.new_empty(batch, rows, heads, dim)
-    tokens = 2 if x.is_cuda else 128  # the interpreter's time goes by the number of programs
-    sizes = tokens, heads, dim // 2, triton.next_power_of_2(heads), triton.next_power_of_2(dim // 2)
-    with torch.cuda.device_of(x):
-        _turn[triton.cdiv(rows, tokens), batch](
-            x.contiguous(),
-            out,
-            positions,
-            frequencies,
-            sign,
-            given,
-            rows,
-            positions.shape[1],
-            *sizes,
-        )
+    turn = _launcher(x.shape, rows, positions.shape[1], sign, x.is_cuda)
+    turn(x.contiguous(), out, positions, frequencies)
     return out
+
+
+@lru_cache(maxsize=256)
+def _launcher(shape: torch.Size, rows: int, length: int, sign: float, on_card: bool) -> Launcher:
+    batch, given, heads, dim = shape
+    tokens = 2 if on_card else 128  # the interpreter's time goes by the number of programs
+    sizes = tokens, heads, dim // 2, triton.next_power_of_2(heads), triton.next_power_of_2(dim // 2)
+    return Launcher(_turn, (triton.cdiv(rows, tokens), batch), sign, given, rows, length, *sizes)
 
 
 @triton.jit(do_not_specialize=["rows_in", "rows_out", "length"])

@@ -5,6 +5,9 @@ from transformers import LlamaConfig
 from helpers import compare
 from helpers.systems.eagle3 import dense_oracle as reference
 from helpers.systems.eagle3.attention import Eagle3Attention
+from helpers.systems.eagle3.ragged import packing_for
+from helpers.systems.eagle3.swap import swap_attention
+from helpers.systems.eagle3.wrong_merge import WrongMerge
 
 
 def config(heads=4, kv_heads=2, dim=16, **more):
@@ -32,6 +35,8 @@ def both(layer, length, real, steps):
     ("shape", "length", "real", "steps"),
     [
         ((4, 2, 16), 131, [131, 60, 3, 0], 7),
+        ((2, 1, 8), 390, [5, 0, 390, 129], 3),  # these two are packed
+        ((1, 1, 8), 300, [128], 2),
         ((3, 1, 24), 128, [128], 3),
         ((2, 2, 8), 1, [1], 1),
     ],
@@ -62,6 +67,41 @@ def test_it_takes_the_place_of_specforges_class(rope):
         assert compare(ours(x, caches[1], None, positions), right).rel_l2 < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("real", "computed"),
+    [([400, 20], 640), ([400, 0], 512), ([400, 390], 800), ([400, 300], 800), ([0, 0], 800)],
+)
+def test_padding_is_not_computed_where_there_is_much_of_it(real, computed):
+    layer, tokens = Eagle3Attention(config(1, 1, 8)), []
+    layer.q_proj.register_forward_hook(lambda _, given, out: tokens.append(out.shape[:2].numel()))
+    layer(torch.ones(2, 400, 24), None, torch.arange(400) < torch.tensor(real)[:, None])
+    assert tokens == [computed]
+
+
+def test_a_packed_sequence_is_what_it_would_be_alone_whatever_the_padding_holds():
+    layer, x = Eagle3Attention(config(2, 1, 8)), torch.randn(2, 2, 300, 24)
+    positions, mask = torch.randint(999, (2, 300)), torch.arange(300) < torch.tensor([[130], [9]])
+    x[:, ~mask], caches = torch.nan, ([[], []], [[], []])
+    for step in x:
+        together = layer(step, caches[0], mask, positions)
+        alone = layer(step[1:, :9], caches[1], mask[1:, :9], positions[1:, :9])
+        assert compare(together[1:, :9], alone).rel_l2 < 1e-6 and not together[~mask].any()
+    with pytest.raises(ValueError, match="another batch"):
+        layer(x[0, :, :299], caches[0], mask[:, :299])
+
+
+def test_a_packed_sequence_has_the_strides_that_it_would_have_alone():
+    packing = packing_for([9, 0, 3], 9, 4, torch.device("cpu"))
+    parts = packing.sequences(torch.ones(1, 16, 2, 8))
+    assert [part.stride() for part in parts] == [torch.ones(1, n, 2, 8).stride() for n in (12, 4)]
+
+
+def test_the_planted_merge_has_the_right_outputs_and_wrong_gradients():
+    results = both(WrongMerge(config(2, 1, 8)), 300, [130, 9], 2)
+    errors = [compare(*pair).rel_l2 for pair in zip(*results, strict=True)]
+    assert max(errors[:2]) < 1e-5 and max(errors[2:]) > 0.05
+
+
 def test_casting_the_layer_does_not_round_its_frequencies():
     assert Eagle3Attention(config()).bfloat16().frequencies.dtype == torch.float32
 
@@ -78,3 +118,35 @@ def test_casting_the_layer_does_not_round_its_frequencies():
 def test_input_that_it_would_misread_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         Eagle3Attention(config())(torch.ones(1, 3, 24), **arguments)
+
+
+@pytest.mark.parametrize("named", [{"type": "mrope"}, {"rope_type": "default"}])
+def test_qwen2_5_vls_rope_is_refused_by_name(named):
+    with pytest.raises(ValueError, match="not mrope"):
+        Eagle3Attention(config(rope_scaling=named | {"mrope_section": [2, 3, 3]}))
+
+
+def test_one_call_swaps_it_into_specforges_trainer_on_the_same_weights():
+    from specforge.algorithms.eagle3.model import OnlineEagle3Model
+    from specforge.modeling.draft import llama3_eagle
+
+    sizes = dict(vocab_size=20, draft_vocab_size=20, intermediate_size=16, num_hidden_layers=1)
+    draft = llama3_eagle.LlamaForCausalLMEagle3(config(**sizes, initializer_range=0.5))
+    trainer, steps = OnlineEagle3Model(draft, length=2), torch.randn(2, 2, 1, 9, 12)
+    weights = dict(trainer.named_parameters())
+
+    def unrolled(mask):
+        cache = [[], []]
+        with torch.compiler.set_stance("force_eager"):
+            return [draft.backbone(*step, cache, mask, torch.arange(9)[None]) for step in steps]
+
+    theirs = unrolled(llama3_eagle.prepare_decoder_attention_mask(None, (1, 9), steps[0, 0], 0))
+    for _ in range(2):
+        swap_attention(trainer)
+    assert isinstance(draft.midlayer.self_attn, Eagle3Attention)
+    assert trainer.attention_backend == "fa" and compare(unrolled(None), theirs).rel_l2 < 1e-5
+    assert {n: id(w) for n, w in trainer.named_parameters()} == {
+        n: id(w) for n, w in weights.items()
+    }
+    with pytest.raises(ValueError, match="no draft layer"):
+        swap_attention(draft.lm_head)

@@ -1,0 +1,87 @@
+"""The part of EAGLE-3's attention that is plain causal attention, on PyTorch's fused kernels.
+
+Queries, keys and values are [batch, length, heads, dim], and a log-sum-exp [batch, heads, length].
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from helpers.systems.eagle3.ragged import Packing
+
+aten = torch.ops.aten
+
+
+def causal_each(
+    q: Tensor, k: Tensor, v: Tensor, packing: Packing | None
+) -> tuple[Tensor, Tensor, Callable[..., list[Tensor]]]:
+    """Causal attention within each sequence, its log-sum-exp, and its backward pass.
+
+    That takes `d_out, q, k, v, out, lse`, and gives the gradients of the queries, keys and values.
+    """
+    if packing is None:
+        out, lse, extra = causal(q, k, v)
+        return out, lse, partial(_backward, extra)
+    outs, lses, extras = zip(*map(causal, *map(packing.sequences, (q, k, v))), strict=True)
+    return torch.cat(outs, dim=1), torch.cat(lses, dim=2), partial(_backward_each, packing, extras)
+
+
+def _backward_each(packing: Packing, extras: tuple[Any, ...], *tensors: Tensor) -> list[Tensor]:
+    *by_token, lse = tensors
+    parts = lse.split([room for room in packing.rooms if room], dim=2)
+    lses = [part.clone(memory_format=torch.contiguous_format) for part in parts]
+    each = map(_backward, extras, *map(packing.sequences, by_token), lses)
+    return [torch.cat(grads, dim=1) for grads in zip(*each, strict=True)]
+
+
+def causal(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Any]:
+    """Causal attention, its log-sum-exp, and what else its backward asks for."""
+    qkv, kernel = [t.transpose(1, 2) for t in (q, k, v)], causal_kernel(q, k, v)
+    if kernel == "cuDNN":
+        out, lse, *rest = aten._scaled_dot_product_cudnn_attention(*qkv, None, True, 0.0, True)
+    elif kernel == "flash":
+        out, lse, *rest = aten._scaled_dot_product_flash_attention(*qkv, 0.0, True)
+    else:
+        out, lse, *rest = aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, True)
+    return out.transpose(1, 2).contiguous(), lse.contiguous(), (kernel, rest[4:6])
+
+
+def causal_kernel(q: Tensor, k: Tensor, v: Tensor) -> str:
+    """Which of PyTorch's fused kernels takes these tensors on this card: cuDNN's, if it can.
+
+    Their limits on head size differ by card, and calling a kernel by name skips PyTorch's check.
+    """
+    if not q.is_cuda:
+        return "CPU"
+    with torch.enable_grad():  # some limits hold only where a backward pass will follow
+        query, key, value = (t.transpose(1, 2) for t in (q, k, v))
+        call = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, True, True)
+        if torch.backends.cuda.can_use_cudnn_attention(call):
+            return "cuDNN"
+        if torch.backends.cuda.can_use_flash_attention(call):
+            return "flash"
+    raise ValueError(
+        f"neither cuDNN's attention nor PyTorch's flash kernel takes heads of {q.shape[-1]} in "
+        f"{q.dtype} on {torch.cuda.get_device_name(q.device)}"
+    )
+
+
+def _backward(
+    extra: Any, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+) -> list[Tensor]:
+    tensors, length = [t.transpose(1, 2) for t in (d_out, q, k, v, out)], q.shape[1]
+    kernel, seeds = extra
+    if kernel == "cuDNN":
+        grads = aten._scaled_dot_product_cudnn_attention_backward(
+            *tensors, lse, *seeds, None, None, None, length, length, 0.0, True
+        )
+    elif kernel == "flash":
+        grads = aten._scaled_dot_product_flash_attention_backward(
+            *tensors, lse, None, None, length, length, 0.0, True, *seeds
+        )
+    else:
+        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, lse, 0.0, True)
+    return [grad.transpose(1, 2).contiguous() for grad in grads]
