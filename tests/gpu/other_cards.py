@@ -18,13 +18,13 @@ from helpers.systems.eagle3 import dense_oracle as reference
 from helpers.systems.mamba2 import library as mamba
 
 
-def eagle3_on(backend, dim):
+def eagle3_on(backend, dim, lengths=(131, 60)):
     sizes = dict(num_attention_heads=4, num_key_value_heads=2, head_dim=dim)
     layer = eagle3.Eagle3Attention(LlamaConfig(hidden_size=64, **sizes)).cuda().bfloat16()
-    inputs = [x.requires_grad_() for x in torch.randn(3, 2, 131, 128).cuda().bfloat16()]
-    real, cache = torch.tensor([131, 60]).cuda(), [[], []]
+    real, length, cache = torch.tensor(lengths).cuda(), max(lengths), [[], []]
+    inputs = [x.requires_grad_() for x in torch.randn(3, len(real), length, 128).cuda().bfloat16()]
     with sdpa_kernel(backend):
-        ours = [layer(x, cache, torch.arange(131).cuda() < real[:, None]) for x in inputs]
+        ours = [layer(x, cache, torch.arange(length).cuda() < real[:, None]) for x in inputs]
     wide = {name: weight.double() for name, weight in layer.named_parameters()}
     right = reference.unroll(wide, [x.double() for x in inputs], real, layer.frequencies)
     pulls, leaves = [torch.randn_like(y) for y in ours], [*inputs, *layer.parameters()]
@@ -37,6 +37,7 @@ def eagle3_on(backend, dim):
 
 def w4a16_without_the_wide_tile():
     weight, x = fp4.encode(torch.randn(1000, 4096).cuda()), torch.randn(70, 4096).cuda().bfloat16()
+    w4a16._plan_for.cache_clear()
     with mock.patch.object(w4a16, "WIDE_TILE_BYTES", 2**30):
         y = w4a16.nvfp4_matmul(x, weight)
     return compare(y, x.double() @ weight.decode().double().T).rel_l2
@@ -84,5 +85,6 @@ if __name__ == "__main__":
     for backends, dim in [([cudnn], 128), ([flash], 128), ([flash], 192), ([cudnn, flash], 192)]:
         names = " or ".join(backend.name for backend in backends)
         check(f"EAGLE-3 on {names}, heads of {dim}", eagle3_on(backends, dim), 0.02)
+        check("and packed", eagle3_on(backends, dim, lengths=(129, 700, 0, 5)), 0.02)
     with pytest.raises(ValueError, match="takes heads of 512"):
         eagle3_on([cudnn, flash], 512)

@@ -16,8 +16,9 @@ from triton.backends.compiler import GPUTarget
 
 import helpers
 from helpers.checkpoints.fp4 import NVFP4
+from helpers.systems.batch_invariance import one_attention, product, row_mean
 from helpers.systems.deepseek_v4 import w4a16
-from helpers.systems.eagle3 import diagonals, rope
+from helpers.systems.eagle3 import diagonals, ragged, rope
 
 
 class OnCard(torch.Tensor):
@@ -34,6 +35,8 @@ def launch_everything():
     weight = NVFP4(codes, scales.view(torch.float8_e4m3fn), empty(dtype=torch.float32))
     for tokens in (8, 16, 32, 64):
         w4a16.nvfp4_matmul(empty(tokens, 16384), weight)
+    regrouped = w4a16.Tile(32, 128, 4, 2, depth=128, regrouped=True)
+    w4a16.Plan((512, 16384), 7168, regrouped, 8, on_card=True)(empty(512, 16384), weight)
 
     q, keys = empty(4, 128, 32, 128), [empty(4, 128, 8, 128)] * 2
     lse, positions = empty(4, 32, 128, dtype=torch.float32), empty(4, 128, dtype=torch.long)
@@ -41,6 +44,15 @@ def launch_everything():
     for steps in (1, 2):  # the first step takes another branch; later ones repeat one body
         diagonals.merge(q, keys[:steps], keys[:steps], q, lse, empty(4, dtype=torch.long))
     diagonals.backward(q, keys, keys, q, lse, q, q)
+    packing, live = ragged.packing_for([9, 3], 512, 128, q.device), empty(2, dtype=torch.long)
+    packing.unpack(packing.pack(empty(2, 512, 4096), live), live)
+    packing.pack(empty(2, 512, 1, dtype=torch.long), live)
+
+    for tokens, outputs in product.TILES:
+        product.linear(empty(min(tokens, 2048), 2048), empty(min(outputs, 16384), 2048))
+    row_mean.row_mean(empty(4, 2048, dtype=torch.float32))
+    q, k = empty(2, 32, 5, 128), empty(2, 8, 5, 128)
+    one_attention.attention(q, k, k, empty(2, 1, 5, 5, dtype=torch.bool), enable_gqa=True)
 
 
 def our_kernels():

@@ -1,0 +1,1 @@
+"""A small serving stack. Start at `server.py`."""
