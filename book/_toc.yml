@@ -8,6 +8,7 @@ parts:
       - file: primer/first-week
       - file: chapters/primer
         title: Primer
+      - file: primer/challenge
       - file: primer/symptoms
       - file: primer/glossary
   - caption: Batching and serving
@@ -20,10 +21,22 @@ parts:
         title: Chunked prefix
       - file: chapters/cuda-graph-decode
         title: CUDA-graph decoding
+  - caption: Sampling and routing
+    chapters:
+      - file: chapters/sampler-trainer
+        title: Sampler and trainer
+      - file: chapters/speculative-sampler
+        title: Speculative sampler
+      - file: chapters/router-bias
+        title: Router bias
   - caption: Models and releases
     chapters:
+      - file: chapters/tokenizer-drift
+        title: Tokenizer drift
       - file: chapters/rope-bf16
         title: RoPE in bfloat16
+      - file: chapters/fp16-overflow
+        title: float16 overflow
       - file: chapters/model-survey
         title: Model survey
       - file: chapters/release-bisect
@@ -36,10 +49,16 @@ parts:
     chapters:
       - file: chapters/gradient-accumulation
         title: Gradient accumulation
+      - file: chapters/inplace-loss
+        title: In-place loss
   - caption: Kernels and compilers
     chapters:
+      - file: chapters/autotune-inplace
+        title: Autotuning in place
       - file: chapters/offset-overflow
         title: Offset overflow
+      - file: chapters/compiled-top-token
+        title: Compiled sampler
       - file: chapters/eagle3-attention
         title: EAGLE-3 memory
   - caption: Tools for your code
@@ -47,6 +66,8 @@ parts:
       - file: manual/your-own-bug
         title: Your own bug
       - file: manual/toolkit
+      - file: manual/kernels
+      - file: manual/samplers
       - file: manual/models
         title: Check a model
       - file: manual/traces

@@ -1,6 +1,7 @@
 """The book's own files."""
 
 import doctest
+import json
 import math
 import re
 import shlex
@@ -137,6 +138,23 @@ def test_the_headline_figures_are_the_records():
     ]
     stated = [float(figure) for figure in re.findall(r"([\d.]+)×", PAGES[0].read_text())]
     assert stated == pytest.approx(recorded, rel=0.005)
+    cost = Run.find(PROJECT.records, "sampler-trainer").claims["invariant-cost"]["value"]
+    assert f"takes {cost:.2f} times as long" in PAGES[0].read_text()
+
+
+def test_the_table_of_released_kernels_has_the_surveys_confirmed_findings():
+    libraries = {"Liger": "liger_", "mamba-ssm": "mamba_", "flash-attn": "flash_"}
+    page, stated = (ROOT / "book/manual/kernels.md").read_text(), {}
+    rows = re.findall(rf"(?m)^\| ({'|'.join(libraries)}) (.+?) \| (.+?) \|(.*)", page)
+    kernels = json.loads((ROOT / "tests/gpu/survey/results.json").read_text())["kernels"]
+    for library, names, findings, shown in rows:
+        for name in re.findall(r"`(\w+)`", names):
+            name = libraries[library] + name.removeprefix("flash_")
+            stated[name] = set(re.findall(r"`([\w-]+)`", findings))
+            seen = str(kernels[name]["findings"])
+            assert all(figure in seen for figure in re.findall(r"\d+\.\d+", shown)), name
+    found = {name: kernel["findings"].items() for name, kernel in kernels.items()}
+    assert stated == {name: {one for one, seen in each if seen} for name, each in found.items()}
 
 
 def test_the_lists_say_what_each_notebook_says():

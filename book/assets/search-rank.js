@@ -5,6 +5,8 @@ function searchEngine({ pages, vocabulary }) {
   const WEIGHT = { pair: 0.6, name: 1.5, letter: 0.3, same: 0.9, looser: 0.4, mended: 0.8, frame: 0.15 };
   const BM25 = { k: 4, b: 0.75, d: 0.1 };
   const LISTS = /^(index|manual\/api|primer\/(symptoms|first-week))$/;
+  const GLOSSARY = "primer/glossary";
+  const QUESTION = /^\s*(?:what does (.+) mean|(?:what(?:['’]s| is| are)|define) (.+))/i;
   const WEAKEST = 0.15; // of the best page's score
   const MOST_WORDS = 400;
 
@@ -153,16 +155,25 @@ function searchEngine({ pages, vocabulary }) {
     return { section, passage: best(section.passages, says) };
   }
 
+  // A name such as first_divergence leads first to the section that it heads, and a question
+  // about a term to its entry in the glossary.
+  function sectionsNamedBy(query, { name, sections }) {
+    const tool = /^\s*(\w+_\w+)(?:\(\))?\s*$/.exec(query)?.[1];
+    if (tool || name !== GLOSSARY) return sections.filter(({ heading }) => heading === tool);
+    const asked = QUESTION.exec(query)?.slice(1).find(Boolean) ?? "";
+    const spelt = (text) => words(text).map(stem).join("");
+    const defines = ({ heading }) => heading.split(" / ").map(spelt).includes(spelt(asked));
+    return spelt(asked) ? sections.filter(defines) : [];
+  }
+
   return function search(query) {
     const ideas = ideasIn(query);
     const scores = ideas.map(scoresOf);
     const totals = pages.map((page, id) => standing(page) * sum(scores.map((one) => one[id])));
     const matched = new Set(ideas.flat().flatMap(({ needs }) => needs));
-    // A name such as first_divergence leads first to the section that it heads.
-    const name = /^\s*(\w+_\w+)(?:\(\))?\s*$/.exec(query)?.[1];
     const lead = ({ page, own }) => (own.length ? standing(page) : 0);
     return pages
-      .map((page, id) => ({ page, id, own: page.sections.filter(({ heading }) => heading === name) }))
+      .map((page, id) => ({ page, id, own: sectionsNamedBy(query, page) }))
       .filter(({ id, own }) => own.length || totals[id] > WEAKEST * Math.max(...totals))
       .sort((a, b) => lead(b) - lead(a) || totals[b.id] - totals[a.id])
       .map(({ page, id, own }) => ({

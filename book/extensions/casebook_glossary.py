@@ -9,7 +9,10 @@ from sphinx.addnodes import pending_xref
 
 GLOSSARY = "primer/glossary.md"
 # These are everyday words too, so they are linked only where the text puts them in italics.
-ONLY_IN_ITALICS = {"buffer", "claim", "guard", "head", "program", "record", "state", "view"}
+ONLY_IN_ITALICS = {
+    *("alias", "buffer", "claim", "grid", "guard", "head", "in place", "offset", "program"),
+    *("record", "reduction", "state", "view"),
+}
 
 
 def terms_in(glossary: str) -> list[list[str]]:
@@ -24,14 +27,15 @@ def link_terms(app: Any, tree: nodes.document) -> None:
         return
     entries = terms_in(glossary.read_text(encoding="utf-8-sig"))
     linked = {str(node["reftarget"]).lower() for node in tree.findall(pending_xref)}
+    prose = _prose(tree)
     for names in sorted(entries, key=lambda names: -len(names[0])):  # "KV cache" before "cache"
         if not linked & {name.lower() for name in names}:
-            _link_first(names, tree, app.env.docname)
+            _link_first(names, prose, app.env.docname)
 
 
-def _link_first(names: list[str], tree: nodes.document, page: str) -> None:
+def _link_first(names: list[str], prose: list[nodes.Text], page: str) -> None:
     patterns = {name: _pattern(name) for name in names}
-    for text in _prose(tree):
+    for place, text in enumerate(prose):
         for name, pattern in patterns.items():
             if name in ONLY_IN_ITALICS and not isinstance(text.parent, nodes.emphasis):
                 continue
@@ -41,6 +45,7 @@ def _link_first(names: list[str], tree: nodes.document, page: str) -> None:
                 link = pending_xref("", shown, reftarget=name, refdoc=page, **options)
                 before, after = nodes.Text(text[: match.start()]), nodes.Text(text[match.end() :])
                 text.parent.replace(text, [before, link, after])
+                prose[place : place + 1] = [before, after]
                 return
 
 

@@ -10,7 +10,12 @@ def drop_thebe(app: Any, page: str, template: str, context: dict[str, Any], tree
     """Jupyter Book always adds Thebe's scripts. The book has no use for them, and they throw."""
     for kind in ("script_files", "css_files"):
         files = context.get(kind, [])
-        files[:] = [file for file in files if "thebe" not in repr(vars(file)).lower()]
+        files[:] = [file for file in files if not _is_thebes(repr(vars(file)).lower())]
+
+
+def _is_thebes(described: str) -> bool:
+    """A widget's images are long enough to spell any short word by chance."""
+    return "thebe" in described and "widget-state" not in described
 
 
 def inline_notebook(app: Any, page: str, template: str, context: dict[str, Any], tree: Any) -> None:

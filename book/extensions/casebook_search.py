@@ -56,6 +56,8 @@ def parse(html: str) -> BeautifulSoup:
 
 def sections_of(body: BeautifulSoup) -> list[dict[str, Any]]:
     """Each section without its subsections. Only its `passages` may be quoted."""
+    for synonym in reversed(body.select(".glossary > dt + dt")):  # they share one definition
+        synonym.find_previous_siblings("dt")[0].append(f" / {text_of(synonym.extract())}")
     sections = []
     for section in reversed(body.select("section, dl.py:not(dl.py *), .glossary > dt")):
         section = _entry(body, section) if section.name == "dt" else section.extract()

@@ -12,6 +12,17 @@ from playwright.sync_api import expect, sync_playwright
 SITE = Path(__file__).parents[2] / "_build/html"
 PHONE = {"width": 375, "height": 740}
 expect.set_options(timeout=30_000)  # a pass takes no longer, and a slow machine is no failure
+pytest.register_assert_rewrite("tests.site.learning")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Each worker starts on its own run of the list, so the longest tests go where those begin."""
+    longest = [item for item in items if item.path.name == "test_installed.py"]
+    items[:] = [item for item in items if item not in longest]
+    share = (len(items) + len(longest)) // max(1, len(longest))
+    for number, item in enumerate(longest):
+        items.insert(number * share, item)
 
 
 @pytest.fixture(scope="module")

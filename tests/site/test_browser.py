@@ -16,12 +16,14 @@ from playwright.sync_api import expect
 from helpers import shrink
 from helpers.publish.listings import summary_of
 from helpers.publish.project import Project
+from tests.site import learning
 from tests.site.conftest import PHONE
 
 pytestmark = pytest.mark.site
 ROOT = Path(__file__).parents[2]
 SITE = ROOT / "_build/html"
-CHAPTERS = [f"chapters/{case}.html" for case in Project(ROOT, ROOT).cases()]
+PROJECT = Project(ROOT, ROOT)
+CHAPTERS = {f"chapters/{case}.html": case for case in PROJECT.cases()}
 PAGES = [
     *CHAPTERS,
     "status.html",
@@ -67,15 +69,21 @@ def test_a_page_is_whole_on_a_phone_in_the_dark_and_on_a_desktop(visit, base, na
     assert page.locator("mjx-merror, [data-mjx-error]").count() == 0
     assert page.locator("article img:not([alt]), article img[alt='']").count() == 0
     check_links(page, base)
-    if name in CHAPTERS:
+    if case := CHAPTERS.get(name):
+        learning.check_it_opens_with_its_fix(page, case)
         check_only_experiments_are_unfolded(page)
         check_outputs_are_legible_in_the_dark(page)
+        learning.check_it_answers_back(page, case, PROJECT.notebook(case))
     page.evaluate(UNFOLD)
     check_nothing_is_cut_off(page)
     page.set_viewport_size(DESKTOP)
     check_nothing_is_cut_off(page)
     if name in CHAPTERS:
         check_no_code_wraps(page)
+
+
+def test_the_answers_to_try_are_for_chapters_that_exist():
+    assert {*learning.TYPED, *learning.CHOSEN} <= set(CHAPTERS.values())
 
 
 def check_links(page, base):
@@ -153,6 +161,28 @@ def test_a_wide_table_stacks_under_its_heads_and_an_irregular_one_scrolls(visit)
     expect(box).not_to_have_js_property("scrollLeft", 0)
     page.set_viewport_size(DESKTOP)
     expect(last).to_have_css("display", "table-cell")
+
+
+@from_a_file
+def test_the_cue_to_scroll_does_not_flicker_on_a_line_that_nearly_fits(visit):
+    page = visit("primer/glossary.html")
+    blocks = "".join(f"<div class=highlight><pre>{'x' * n}\n</pre></div>" for n in range(35, 60))
+    page.locator("article h1").evaluate(
+        "(title, html) => title.insertAdjacentHTML('afterend', html)",
+        f"<div id=lines>{blocks}</div>",
+    )
+    expect(page.locator("#lines pre").last).to_have_class("scrolls")
+    frames = page.evaluate("""async () => {
+        const frames = [];
+        while (frames.length < 6) {
+            await new Promise(requestAnimationFrame);
+            frames.push([...document.querySelectorAll("#lines pre")].map(pre =>
+                [pre.classList.contains("scrolls"), pre.scrollWidth > pre.clientWidth + 1]));
+        }
+        return frames;
+    }""")
+    assert all(frame == frames[0] for frame in frames)
+    assert {tuple(block) for block in frames[0]} == {(False, False), (True, True)}
 
 
 @from_a_file

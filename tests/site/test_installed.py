@@ -61,7 +61,9 @@ def test_the_shipped_book_runs_and_builds_and_is_never_written_to(installed, tmp
     assert all((packages / module).is_file() for module in modules)
     before, work = snapshot(packages), tmp_path / "work"
     # These save a download and two long runs. The test's own runs are the primer and a new case.
-    for folder in ("vendor", "runs"):
+    # Both installations hold the same code. The one from git, which could lack a file, draws every
+    # figure anew; the wheel takes those that the checkout's build drew with that code.
+    for folder in ["vendor", "runs", *(["presented"] if "wheel" in request.node.name else [])]:
         if (ROOT / "_build" / folder).is_dir():
             shutil.copytree(ROOT / "_build" / folder, work / "_build" / folder)
     work.mkdir(exist_ok=True)

@@ -4,9 +4,10 @@ import json
 import re
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import cycle
 from pathlib import Path
 from threading import Thread
-from urllib.parse import urlencode
+from urllib.parse import unquote, urlencode
 
 import pytest
 from playwright.sync_api import expect
@@ -139,6 +140,22 @@ def test_a_tools_name_leads_first_to_the_section_that_explains_it(page):
     )
     first = [links[0] for links in page.evaluate(SUBMIT, names)]
     assert first == [f"manual/toolkit.html#{name.replace('_', '-')}" for name in names] != []
+
+
+def test_a_question_about_any_term_leads_first_to_its_entry_in_the_glossary(page):
+    pages = {one["name"]: one for one in page.evaluate("SEARCH_DATA.pages")}
+    entries = pages["primer/glossary"]["sections"][1:]
+    forms = cycle(["what is a {}?", "What does {} mean", "define {}", "what's {}"])
+    wanted = {
+        next(forms).format(name): f"primer/glossary.html#{entry['anchor']}"
+        for entry in entries
+        for name in entry["heading"].split(" / ")
+    }
+    first = [unquote(links[0]) for links in page.evaluate(SUBMIT, list(wanted))]
+    assert first == list(wanted.values()) and len(wanted) > len(entries)
+    assert all(entry["passages"] for entry in entries)
+    (links,) = page.evaluate(SUBMIT, ["what is wrong with my Mamba-2 padding"])
+    assert links[0].startswith("chapters/mamba2-padding")
 
 
 def test_spelling_and_hyphens_change_nothing(page):

@@ -1,33 +1,52 @@
 """What a learner does on a chapter's page: predict, answer, slide, look up and download."""
 
 import re
-from pathlib import Path
 
 import nbformat
-import pytest
 from playwright.sync_api import expect
 
-from helpers.publish.project import Project
-
-pytestmark = [pytest.mark.site, pytest.mark.parametrize("base", ["file"], indirect=True)]
-ROOT = Path(__file__).parents[2]
-PROJECT = Project(ROOT, ROOT)
 UNFOLD = "document.querySelectorAll('article .side-path').forEach(one => one.open = true)"
+TYPED = {  # for a chapter's nth form, the verdict on each answer
+    "offset-overflow": {0: {"209,920": "Right", "209716": "Hint: Divide", "<b>": "not a number"}},
+    "primer": {1: {"32": "Right", "100": "must divide", "": "Give an answer"}},
+    "nvfp4-o-projection": {
+        0: {"[1.5, −3]": "Right", "-3, 1.5": "Not yet", "1.5": "2 numbers"},
+        1: {"0.20": "Right", "0.02": "Not yet"},
+    },
+    "rope-bf16": {1: {"model.layers.17.self_attn": "Right", "model.layers.17": "Not yet"}},
+}
+CHOSEN = {"primer": {"by_moments": "Raise the precision", "by_deviations": "Right"}}  # last form
 
 
-@pytest.mark.parametrize("case", PROJECT.cases())
-def test_a_chapter_opens_with_its_fix_and_answers_back(visit, case):
-    page = visit(f"chapters/{case}.html")
+def check_it_opens_with_its_fix(page, case):
     if case != "primer":
         fix = page.locator("article p", has=page.locator("strong", has_text="Fix.")).first
         expect(fix).to_be_in_viewport(ratio=1)
     terms = page.locator("article a:has(.std-term)").evaluate_all("all => all.map(a => a.hash)")
     assert len(terms) == len(set(terms)) >= 5
+
+
+def check_it_answers_back(page, case, notebook):
+    answers_are_checked(page, case)
     page.evaluate(UNFOLD)
     choices_answer_back(page)
     solutions_stay_folded(page)
-    sliders_move(page, PROJECT.notebook(case))
-    there_is_one_plain_download(page, PROJECT.notebook(case))
+    sliders_move(page, notebook)
+    there_is_one_plain_download(page, notebook)
+
+
+def answers_are_checked(page, case):
+    for number, answers in TYPED.get(case, {}).items():
+        form = page.locator("form.quiz").nth(number)
+        for answer, verdict in answers.items():
+            form.get_by_role("textbox").fill(answer)
+            form.get_by_role("button").click()
+            expect(form.locator("output")).to_contain_text(verdict)
+    form = page.locator("form.quiz").last
+    for answer, verdict in CHOSEN.get(case, {}).items():
+        form.get_by_label(answer).check()
+        form.get_by_role("button").click()
+        expect(form.locator("output")).to_contain_text(verdict)
 
 
 def choices_answer_back(page):
@@ -76,33 +95,3 @@ def there_is_one_plain_download(page, notebook):
     ]
     prose = "".join(cell.source for cell in saved if cell.cell_type == "markdown")
     assert not re.search(r"\{\{|\{doc\}|:::|\]\((?!https://)", prose)
-
-
-@pytest.mark.parametrize(
-    ("case", "number", "answers"),
-    [
-        (
-            "offset-overflow",
-            0,
-            {"209,920": "Right", "209716": "Hint: Divide", "<b>": "not a number"},
-        ),
-        ("primer", 1, {"32": "Right", "100": "must divide", "": "Give an answer"}),
-        ("nvfp4-o-projection", 0, {"[1.5, −3]": "Right", "-3, 1.5": "Not yet", "1.5": "2 numbers"}),
-        ("nvfp4-o-projection", 1, {"0.20": "Right", "0.02": "Not yet"}),
-        ("rope-bf16", 1, {"model.layers.17.self_attn": "Right", "model.layers.17": "Not yet"}),
-    ],
-)
-def test_a_typed_answer_is_checked_in_the_page(visit, case, number, answers):
-    form = visit(f"chapters/{case}.html").locator("form.quiz").nth(number)
-    for answer, verdict in answers.items():
-        form.get_by_role("textbox").fill(answer)
-        form.get_by_role("button").click()
-        expect(form.locator("output")).to_contain_text(verdict)
-
-
-def test_a_chosen_answer_is_checked_in_the_page(visit):
-    form = visit("chapters/primer.html").locator("form.quiz").last
-    for answer, verdict in [("by_moments", "Raise the precision"), ("by_deviations", "Right")]:
-        form.get_by_label(answer).check()
-        form.get_by_role("button").click()
-        expect(form.locator("output")).to_contain_text(verdict)
