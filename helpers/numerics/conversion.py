@@ -84,6 +84,10 @@ def same_layout(
     return storages[key].new_empty(0).set_(memory, offset - start, values.shape, values.stride())
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def is_plain(values: Tensor) -> bool:
     """An ordinary strided tensor, whose memory holds its values as they are."""
     if type(values) not in (Tensor, torch.nn.Parameter) or values.layout != torch.strided:

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers.numerics.conversion import is_plain, same_layout
+from helpers.numerics.conversion import dtype_name, is_plain, same_layout
 from helpers.numerics.model_run import overwrite
 from helpers.numerics.nested import map_tensors, tensors_in
 from helpers.numerics.tolerance import is_inexact
@@ -130,6 +130,6 @@ def _parameter_names(functions: list[Callable[..., Any]], count: int) -> list[st
 
 def _described(value: Any) -> str:
     if isinstance(value, Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        return f"{dtype_name(value.dtype)}{list(value.shape)}"
     parts = [_described(values) for _, values in tensors_in(value)]
     return f"({', '.join(parts)})" if parts else f"= {value!r:.40}"

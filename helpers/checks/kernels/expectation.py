@@ -20,6 +20,7 @@ from helpers.checks.kernels.reference_runs import (
     with_incoming,
 )
 from helpers.numerics.comparison import Comparison, compare
+from helpers.numerics.conversion import dtype_name
 from helpers.numerics.distances import ONE_ROW, Distance, as_rows, distance
 from helpers.numerics.rounding.judging import BLIND, TOKEN_GROWTH, WHOLE_GROWTH
 from helpers.numerics.tolerance import (
@@ -105,12 +106,13 @@ class Expectation:
             missing = f"{part} is missing, where the reference gives one"
             return Miss(part, missing, None) if right.any() else None
         if actual.shape != right.shape or actual.is_complex() != right.is_complex():
-            shapes = (f"{x.dtype}{list(x.shape)}".removeprefix("torch.") for x in (actual, right))
+            shapes = (f"{dtype_name(x.dtype)}{list(x.shape)}" for x in (actual, right))
             return Miss(part, f"{part} is {' where the reference has '.join(shapes)}", None)
         actual = actual.to(right.device)
-        if compare(actual, right).equal or not (text := self._excess(part, actual, right)):
+        difference = compare(actual, right)
+        if difference.equal or not (text := self._excess(part, actual, right)):
             return None
-        return Miss(part, f"{part} {text}", compare(actual, right))
+        return Miss(part, f"{part} {text}", difference)
 
     def _excess(self, part: str, actual: Tensor, right: Tensor) -> str | None:
         if not is_inexact(right.dtype):
@@ -124,7 +126,7 @@ class Expectation:
             small = left <= max(LEFT_OVER, allowance(limit.dtype, 1)) * self._usual_size(part)
             return None if small else f"is off by {left:.2g}, where it should be zero"
         found = _distance(actual, right, limit.dtype)
-        name = str(limit.dtype).removeprefix("torch.")
+        name = dtype_name(limit.dtype)
         if found.whole == math.inf and right.any():
             return "is not finite" if right.isfinite().all() else "has other NaNs or infinities"
         if found.whole > limit.whole:

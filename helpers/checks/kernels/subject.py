@@ -44,8 +44,7 @@ class Subject:
     Attributes:
         case: What the experiments start from.
         plain: A warm call on that case. It has no parts if the kernel raised an error.
-        found: The names of this case's findings.
-        parts: The parts in which each was seen.
+        parts: For each of this case's findings, the parts in which it was seen.
     """
 
     def __init__(
@@ -54,8 +53,12 @@ class Subject:
         self.kernel, self.reference, self.dtype, self.log = kernel, reference, dtype, log
         self.expected = Expectation(reference, case, dtype)
         self.case, self.plain = self.expected.case, Result()
-        self.found: set[str] = set()
         self.parts: dict[str, set[str]] = {}
+
+    @property
+    def found(self) -> set[str]:
+        """The names of this case's findings."""
+        return set(self.parts)
 
     @property
     def steady(self) -> bool:
@@ -96,7 +99,6 @@ class Subject:
             others = some_of(miss.part for miss in misses[1:])
             seen = misses[0].text + (f"; also {others}" if others else "")
             finding = KernelFinding(name, experiment, seen, case or self.case, misses[0].difference)
-            self.found.add(name)
             self.parts.setdefault(name, set()).update(miss.part for miss in misses)
             self.log.findings.append(finding)
 

@@ -9,11 +9,12 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
+from helpers.numerics.conversion import dtype_name
 from helpers.numerics.report import Report
+from helpers.numerics.rounding.precision import HALVES
 
 PIECE = 2**20  # values in memory at once
 SAMPLE = 2**16  # distinct values are counted among this many
-HALVES = (torch.bfloat16, torch.float16)
 NARROW = (torch.float32, *HALVES, torch.float8_e4m3fn, torch.float8_e5m2)
 # The dtypes that a tensor may have been through, on its way to the one that it has.
 DETOURS = ((), *((dtype,) for dtype in NARROW), HALVES, HALVES[::-1])
@@ -76,10 +77,6 @@ class LostPrecision(Report):
         if self.flushed:
             facts.append(f"{self.flushed:,} became zero")
         return f"{self.name}: {', '.join(facts)}"
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def can_hold(dtype: torch.dtype, other: torch.dtype) -> bool:

@@ -17,9 +17,10 @@ from helpers.checkpoints.reader import Checkpoint
 from helpers.checkpoints.shards import DTYPES, Entry
 from helpers.checks.precision.counterparts import Source, by_name, by_value
 from helpers.checks.precision.held import Held, held_by, library_model
-from helpers.checks.precision.losses import LostPrecision, can_hold, dtype_name, in_pieces, measure
+from helpers.checks.precision.losses import LostPrecision, can_hold, in_pieces, measure
 from helpers.checks.precision.precision_report import MEANINGS, PrecisionReport
 from helpers.errors import InputError, in_short
+from helpers.numerics.conversion import dtype_name
 from helpers.numerics.report import counted, some_of
 
 

@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Float, Int
 
 from helpers.errors import InputError
+from helpers.numerics.rounding.precision import HALVES
 
 PerToken = Float[np.ndarray, " vocabulary"]
 Ids = Int[np.ndarray, " draws"]
-HALVES = (torch.bfloat16, torch.float16)
 LEAST_SLACK = 1e-6  # a float32 softmax is off by several of its last places
 SUM_SLACK = 2e-3
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from helpers.numerics.conversion import dtype_name
 from helpers.numerics.divergence.culprit import Culprit
 from helpers.numerics.divergence.dataflow import Cut, Value
 from helpers.numerics.divergence.descent import (
@@ -153,7 +154,7 @@ def _placed(value: Value) -> str:
 
 
 def _dtype(value: Value) -> str:
-    return str(value.values.dtype).removeprefix("torch.")
+    return dtype_name(value.values.dtype)
 
 
 def _dtypes(a: Value, b: Value) -> str:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from helpers import machine
 from helpers.numerics import wrappers
 from helpers.numerics.comparison import compare
-from helpers.numerics.conversion import as_dense, as_tensor
+from helpers.numerics.conversion import as_dense, as_tensor, dtype_name
 from helpers.numerics.divergence.renaming import Rename
 from helpers.numerics.model_run import Run
 from helpers.numerics.nested import is_numeric, leaves
@@ -76,10 +76,6 @@ def digest_of(values: Tensor) -> str:
 def bytes_of(values: Tensor) -> Tensor:
     flat = values.cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a lone value may have any stride
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def changed_facts(a: Circumstances, b: Circumstances) -> dict[str, tuple[Any, Any]]:
@@ -163,14 +159,14 @@ def _machine(model: nn.Module) -> Iterator[tuple[str, Any]]:
     yield "cudnn.conv.fp32_precision", torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     yield "deterministic", torch.are_deterministic_algorithms_enabled()
     autocast = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
-    yield "autocast", _listed(name_of(torch.get_autocast_dtype(kind)) for kind in autocast)
+    yield "autocast", _listed(dtype_name(torch.get_autocast_dtype(kind)) for kind in autocast)
     yield from ((name, os.environ.get(name)) for name in VARIABLES)
 
 
 def _model(model: nn.Module) -> Iterator[tuple[str, Any]]:
     training = any(module.training for module in model.modules())
     yield "model", type(model).__name__
-    yield "dtype", _listed(name_of(p.dtype) for p in model.parameters())
+    yield "dtype", _listed(dtype_name(p.dtype) for p in model.parameters())
     yield "device", _listed(p.device.type for p in model.parameters())
     yield "mode", "train" if training else "eval"
     if any(m.training and "Dropout" in type(m).__name__ for m in model.modules()):

@@ -18,14 +18,13 @@ from torch import Tensor
 from helpers.checkpoints.files import JSON_LIMIT, open_file, parse_object
 from helpers.checkpoints.shards import read_header
 from helpers.errors import InputError
-from helpers.numerics.conversion import as_dense
+from helpers.numerics.conversion import as_dense, dtype_name
 from helpers.numerics.distances import as_rows
 from helpers.numerics.divergence.circumstances import (
     Circumstances,
     Fingerprint,
     bytes_of,
     digest_of,
-    name_of,
 )
 from helpers.numerics.divergence.magnification import Decision, Gain, Spot
 from helpers.numerics.divergence.tracing import MODEL, Call, Trace
@@ -90,7 +89,7 @@ def write_trace(saved: Saved, path: Path) -> None:
     known: dict[tuple[str, tuple[int, ...], str], str] = {}
 
     def put(name: str, values: Tensor) -> str:
-        kind = name_of(values.dtype), tuple(values.shape), digest_of(values)
+        kind = dtype_name(values.dtype), tuple(values.shape), digest_of(values)
         if kind not in known:
             known[kind] = key = f"{len(known)}:{name}"
             raw = bytes_of(values)
@@ -99,7 +98,7 @@ def write_trace(saved: Saved, path: Path) -> None:
 
     def prints(found: dict[str, Fingerprint]) -> dict[str, Any]:
         return {
-            name: [name_of(x.dtype), x.shape, x.digest, put(f"sample of {name}", x.sample)]
+            name: [dtype_name(x.dtype), x.shape, x.digest, put(f"sample of {name}", x.sample)]
             for name, x in found.items()
         }
 
@@ -165,7 +164,7 @@ def _run_as_json(run: SavedRun, put: Callable[[str, Tensor], str]) -> dict[str, 
         {
             "call": call,
             "caller": run.caller[call],
-            "dtypes": sorted(map(name_of, run.dtypes.get(call, ()))),
+            "dtypes": sorted(map(dtype_name, run.dtypes.get(call, ()))),
             "given": side(call, True),
             "made": side(call, False),
         }

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from helpers.numerics.conversion import dtype_name
 from helpers.numerics.rounding.watching import Experiment, Watch
 from helpers.numerics.tolerance import coarsest, is_fp8
 
@@ -74,10 +75,10 @@ class Unquantised(Experiment):
         if source is None or not isinstance(result, Tensor) or not self._is_narrow(result.dtype):
             return result
         if name in ("_to_copy", "to") and source.is_floating_point():
-            self.seen[str(result.dtype).removeprefix("torch.")] = None
+            self.seen[dtype_name(result.dtype)] = None
             return source.to(result.device, copy=True)
         if name in ("copy_", "index_put_", "index_copy_", "scatter_"):
-            self.seen[str(result.dtype).removeprefix("torch.")] = None
+            self.seen[dtype_name(result.dtype)] = None
             self.complete = False
         return result
 
