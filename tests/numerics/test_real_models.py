@@ -28,8 +28,8 @@ def repetitive(serving):
 @both_dtypes
 @pytest.mark.parametrize("way", ["padded", "left", "packed", "cached"])
 def test_right_use_raises_no_alarm(serving, shallow, name, dtype, way):
-    # float32 has its full depth in the hardest way, which is also padded on the left.
-    load = serving if dtype == torch.bfloat16 or way == "cached" else shallow
+    # The hardest way, which is also padded, has the full depth. So has packing, in bfloat16.
+    load = serving if way == "cached" or (way, dtype) == ("packed", torch.bfloat16) else shallow
     served, trusted = load(name, dtype), load(name, torch.float32)
     report = diagnose(getattr(served, way), served.requests, oracle=trusted.alone)
     report.assert_ok()

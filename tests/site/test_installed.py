@@ -40,41 +40,42 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=["wheel", "git"])
-def installed(request, repository, tmp_path):
-    """The `casebook` command of a new environment, and that environment's site-packages."""
-    source = f"git+{repository.as_uri()}"
-    if request.param == "wheel":
-        run(*PIP, "wheel", *OFFLINE, "-w", tmp_path / "dist", repository)
-        (source,) = (tmp_path / "dist").iterdir()
-    venv.create(tmp_path / "env")
-    (packages,) = tmp_path.glob("env/lib/python*/site-packages")
+def install(source, folder):
+    """Make an environment in the folder, and return its site-packages."""
+    venv.create(folder)
+    (packages,) = folder.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    python = tmp_path / "env/bin/python"
-    run(*PIP, "--python", python, "install", *OFFLINE, "--ignore-installed", source)
-    return tmp_path / "env/bin/casebook", packages
+    run(*PIP, "--python", folder / "bin/python", "install", *OFFLINE, "--ignore-installed", source)
+    return packages
 
 
-def test_the_shipped_book_runs_and_builds_and_is_never_written_to(installed, tmp_path, request):
-    casebook, packages = installed
-    modules = {path.relative_to(ROOT) for path in ROOT.glob("helpers/**/*.py")}
-    assert all((packages / module).is_file() for module in modules)
+def contents(packages):
+    files = (path for path in packages.glob("helpers/**/*") if path.is_file())
+    return {f.relative_to(packages): f.read_bytes() for f in files if f.suffix != ".pyc"}
+
+
+def test_the_shipped_book_runs_and_builds_and_is_never_written_to(repository, tmp_path):
+    run(*PIP, "wheel", *OFFLINE, "-w", tmp_path / "dist", repository)
+    (wheel,) = (tmp_path / "dist").iterdir()
+    packages, casebook = install(wheel, tmp_path / "env"), tmp_path / "env/bin/casebook"
+    shipped = contents(packages)
+    assert {path.relative_to(ROOT) for path in ROOT.glob("helpers/**/*.py")} <= set(shipped)
+    # What holds for the wheel then holds for an installation from git, which could lack a file.
+    from_git = contents(install(f"git+{repository.as_uri()}", tmp_path / "from-git"))
+    assert [path for path in {*shipped, *from_git} if shipped.get(path) != from_git.get(path)] == []
+
     before, work = snapshot(packages), tmp_path / "work"
     # These save a download and two long runs. The test's own runs are the primer and a new case.
-    # Both installations hold the same code. The one from git, which could lack a file, draws every
-    # figure anew; the wheel takes those that the checkout's build drew with that code.
-    for folder in ["vendor", "runs", *(["presented"] if "wheel" in request.node.name else [])]:
+    for folder in ["vendor", "runs"]:
         if (ROOT / "_build" / folder).is_dir():
             shutil.copytree(ROOT / "_build" / folder, work / "_build" / folder)
     work.mkdir(exist_ok=True)
 
     assert "primer: passed" in run(casebook, "run", "primer", cwd=work)
     assert "cannot be replaced" in run(casebook, "record", "_build/runs", cwd=work, status=2)
-    if "git" in request.node.name:
-        run(casebook, "new", "my-case", cwd=work)
-        assert "3 held" in run(casebook, "run", "my-case", "--strict", cwd=work)
+    run(casebook, "new", "my-case", cwd=work)
+    assert "3 held" in run(casebook, "run", "my-case", "--strict", cwd=work)
     run(casebook, "build", cwd=work)
     assert "NVIDIA H100" in (work / "_build/html/chapters/mamba2-padding.html").read_text()
-    listed = "chapters/my-case.html" in (work / "_build/html/index.html").read_text()
-    assert listed == ("git" in request.node.name)
+    assert "chapters/my-case.html" in (work / "_build/html/index.html").read_text()
     assert snapshot(packages) == before

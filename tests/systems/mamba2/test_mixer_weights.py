@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from helpers import compare
 from helpers.checkpoints.reader import INDEX
 from helpers.errors import InputError
-from helpers.publish.project import Project
+from helpers.publish.project import Project, read_notebook, write_notebook
 from helpers.publish.runner import run_case
 from helpers.systems.mamba2.layer_oracle import Mamba2Reference
 from helpers.systems.mamba2.mixer_weights import load_mixer
@@ -88,19 +88,23 @@ def test_a_layer_that_cannot_be_used_is_an_error(tmp_path, mixer, weights, confi
         load_mixer(write(tmp_path, mixer.state_dict() | weights, CONFIG | config), 1)
 
 
-@pytest.mark.parametrize("exists", [pytest.param(True, marks=pytest.mark.site), False])
+@pytest.mark.parametrize("exists", [True, False])
 def test_the_chapter_uses_the_checkpoint_or_fails(tmp_path, mixer, exists):
     folder = tmp_path / "tiny"
     if exists:
         write(folder, mixer.state_dict())
-    project = Project(Path(__file__).parents[3], tmp_path)
+    chapter = read_notebook(Path(__file__).parents[3] / "notebooks/mamba2-padding.ipynb")
+    ids = [cell.id for cell in chapter.cells]
+    del chapter.cells[ids.index("declared-after") :]  # by then the weights have met a claim
+    write_notebook(chapter, tmp_path / "notebooks/mamba2-padding.ipynb")
+    project = Project(tmp_path, tmp_path)
     parameters = {"checkpoint": str(folder), "layer_index": 1, "device": "cpu"}
     run = run_case(project, "mamba2-padding", tmp_path, parameters)
     if exists:
         assert run.passed, run.facts.problem
         said = next(cell for cell in run.notebook.cells if cell.id == "layer").outputs[-1].text
         assert f"Layer 1 of .../tiny: {sum(p.numel() for p in mixer.parameters()):,}" in said
-        assert "not reproduced" not in run.tally()
+        assert run.claims and "not reproduced" not in run.tally()
     else:
         assert "cell layer: InputError: .../tiny: no such folder" in run.facts.problem
         assert not run.claims
