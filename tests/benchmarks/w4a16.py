@@ -1,7 +1,8 @@
 """The NVFP4 product's speed on a GPU, as a multiple of cuBLAS's on BF16 weights.
 
     python -m tests.benchmarks.w4a16            beside PyTorch's 4-bit kernel and the floor
-    python -m tests.benchmarks.w4a16 --tiles    each candidate tile, to choose among them
+    python -m tests.benchmarks.w4a16 --every    the worst of all counts from 1 to 512 tokens
+    python -m tests.benchmarks.w4a16 --tiles    each tile's time, beside the estimate of it
 
 Every contender cycles through copies of its weight, so that none stays in the cache. A product is
 checked against float64, and for the same bits twice, before it is timed.
@@ -9,17 +10,15 @@ checked against float64, and for the same bits twice, before it is timed.
 
 import argparse
 import math
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import torch
-from triton.runtime.errors import OutOfResources
 
 from helpers import compare
 from helpers.checkpoints import fp4
 from helpers.performance.timing import graphed, time_calls
+from helpers.systems.deepseek_v4 import w4a16_tiles
 from helpers.systems.deepseek_v4.int4 import to_int4
-from helpers.systems.deepseek_v4.w4a16 import TILES, WIDE_TILE, Plan, Tile, nvfp4_matmul
+from helpers.systems.deepseek_v4.w4a16 import Plan, _resources, nvfp4_matmul
 
 DEVICE = "cuda"
 SHAPES = [(7168, 16384), (14336, 4096), (4096, 4096)]
@@ -27,17 +26,6 @@ SHAPES = [(7168, 16384), (14336, 4096), (4096, 4096)]
 TOKENS = [1, 4, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 384, 385, 512]
 CYCLE_BYTES = 256 * 2**20  # five times an H100's cache
 ROUNDS = 3
-# As many are said to be resident as an H100's registers and shared memory hold.
-REGROUPED = [
-    Tile(*sizes, regrouped=True)
-    for sizes in [
-        *[(32, 128, 4, 2, 256, 3), (32, 128, 4, 3, 128, 4), (32, 128, 8, 2, 128, 5)],
-        *[(32, 256, 8, 1, 256, 3), (32, 64, 4, 4, 128, 4)],
-        *[(64, 128, 4, 2, 128, 4), (64, 128, 8, 2, 128, 4), (64, 256, 8, 1, 128, 5)],
-        *[(128, 128, 8, 1, 128, 4), (128, 256, 8, 1, 128, 4), (128, 64, 4, 2, 128, 3)],
-        (256, 128, 8, 1, 128, 3),
-    ]
-]
 
 
 class Weights:
@@ -94,32 +82,44 @@ def beside_rivals(weights):
         row(f"{tokens}{'' if graph else ', no graph'}", weights.times(x, calls, graph) | floor)
 
 
-def candidate(weights, x, tile):
-    cores = torch.cuda.get_device_properties().multi_processor_count
-    try:
-        plan = Plan(x.shape, weights.rows, tile, cores, x.is_cuda)
-        return weights.checked(x, plan, weights.nvfp4)
-    except (OutOfResources, AssertionError) as error:
-        print(f"left out {tile}: {error}")
-        return None
-
-
-def among_tiles(weights):
-    for tokens in (count for count in TOKENS if count > 8):
+def every_count(weights):
+    speeds = {}
+    for tokens in range(1, 513):
         x = weights.activations(tokens)
-        everything = (*TILES, WIDE_TILE, *REGROUPED)
-        tiles = [tile for tile in everything if tokens / 8 < tile.tokens < 4 * tokens]
-        with ThreadPoolExecutor() as pool:  # the first calls compile
-            calls = pool.map(partial(candidate, weights, x), tiles)
-        names = ("/".join(str(int(size)) for size in tile) for tile in tiles)
-        times = weights.times(x, {n: call for n, call in zip(names, calls, strict=True) if call})
-        row(tokens, dict(sorted(times.items(), key=lambda item: item[1])))
+        times = weights.times(x, {"ours": weights.checked(x, nvfp4_matmul, weights.nvfp4)})
+        speeds[tokens] = times["cuBLAS"] / times["ours"]
+    print("  the worst:", *(f"{n}: {speeds[n]:.2f}" for n in sorted(speeds, key=speeds.get)[:8]))
+
+
+def with_tile(weights, x, tile, pieces):
+    plan = Plan(len(x), (weights.rows, weights.columns), tile, pieces, x.is_cuda)
+
+    def product(x, weight):
+        out = x.new_empty(len(x), weights.rows)
+        plan(x, weight, out)
+        return out
+
+    return weights.checked(x, product, weights.nvfp4)
+
+
+def each_tile(weights):
+    cores, tiles = _resources(torch.device(DEVICE))
+    for tile in tiles:
+        x = weights.activations(tile.tokens)
+        product = w4a16_tiles.Product(len(x), weights.rows, weights.columns, cores)
+        cuts = sorted({1, 2, 4, 8, w4a16_tiles.best_pieces(product, tile)})
+        times = weights.times(x, {pieces: with_tile(weights, x, tile, pieces) for pieces in cuts})
+        print(f"  {tile}")
+        for pieces in cuts:
+            estimate = w4a16_tiles.nanoseconds(product, tile, pieces) / 1e3
+            print(f"{pieces:6} pieces: {1e6 * times[pieces]:5.1f} µs, estimated {estimate:5.1f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tiles", action="store_true")
-    measure = among_tiles if parser.parse_args().tiles else beside_rivals
+    for flag, job in [("--every", every_count), ("--tiles", each_tile)]:
+        parser.add_argument(flag, dest="job", action="store_const", const=job)
+    measure = parser.parse_args().job or beside_rivals
     if not torch.cuda.is_available():
         parser.error("it needs a GPU")
     torch.manual_seed(0)

@@ -33,10 +33,9 @@ def launch_everything():
     """At the chapters' shapes, with every tile."""
     codes, scales = empty(7168, 8192, dtype=torch.uint8), empty(7168, 1024, dtype=torch.uint8)
     weight = NVFP4(codes, scales.view(torch.float8_e4m3fn), empty(dtype=torch.float32))
-    for tokens in (8, 16, 32, 64):
-        w4a16.nvfp4_matmul(empty(tokens, 16384), weight)
-    regrouped = w4a16.Tile(32, 128, 4, 2, depth=128, regrouped=True)
-    w4a16.Plan((512, 16384), 7168, regrouped, 8, on_card=True)(empty(512, 16384), weight)
+    x = empty(512, 16384)
+    for tile in w4a16._resources(x.device)[1]:
+        w4a16.Plan(512, weight.shape, tile, pieces=2, on_card=True)(x, weight, empty(512, 7168))
 
     q, keys = empty(4, 128, 32, 128), [empty(4, 128, 8, 128)] * 2
     lse, positions = empty(4, 32, 128, dtype=torch.float32), empty(4, 128, dtype=torch.long)

@@ -22,7 +22,8 @@ def values(device, *shape, trained=False):
 
 
 def w4a16(device):
-    sizes = [(3, 20, 48), *([(4, 256, 1024), (70, 131, 784)] if device == "cuda" else [])]
+    larger = [(4, 256, 1024), (70, 131, 784), (261, 7168, 4096)]  # the last is cut into two parts
+    sizes = [(3, 20, 48), *(larger if device == "cuda" else [])]
     cases = [(values(device, n, k), fp4.encode(torch.randn(m, k)).to(device)) for n, m, k in sizes]
     return nvfp4_matmul, lambda x, weight: x @ weight.decode().to(x.dtype).T, cases
 

@@ -1,11 +1,11 @@
 """A matrix product of BF16 activations and NVFP4 weights that are never unpacked to memory.
 
-This file chooses the tiles and launches the kernels. `w4a16_kernels` says how those work.
+This file launches the kernels. `w4a16_kernels` says how they work, and `w4a16_tiles` sizes them.
 """
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -17,28 +17,17 @@ from helpers.checkpoints.fp4 import NVFP4
 from helpers.interpreter import require_interpreter
 from helpers.performance.launcher import Launcher
 from helpers.systems.deepseek_v4 import w4a16_kernels as kernels
+from helpers.systems.deepseek_v4.w4a16_tiles import (
+    DEPTH,
+    TILES,
+    WIDE_TILE_BYTES,
+    WIDE_TILES,
+    Product,
+    Tile,
+    best_parts,
+)
 
-DEPTH = 256  # columns in one step of the loop
-MOST_PIECES = 16
-START_AND_STORE = 512  # what a program costs outside its loop, as so many columns; an estimate
-
-
-class Tile(NamedTuple):
-    """A program's tokens and weight rows, its warps, and how many fit on one multiprocessor."""
-
-    tokens: int
-    rows: int
-    warps: int
-    resident: int
-    depth: int = DEPTH
-    stages: int = 3  # steps that are on their way from memory at once
-    regrouped: bool = False  # a kernel of its own sorts the activations first
-
-
-TILES = (Tile(8, 64, 2, 6), Tile(16, 128, 4, 3), Tile(32, 128, 4, 2))
-# This one is for data-centre cards. RTX 30, 40 and 50 cards give a program only 99 KiB of shared
-# memory, and it needs 100 or more.
-WIDE_TILE, WIDE_TILE_BYTES = Tile(64, 128, 8, 1), 160 * 1024
+__all__ = ["DEPTH", "TILES", "Plan", "Tile", "nvfp4_matmul"]
 
 
 def nvfp4_matmul(
@@ -59,7 +48,21 @@ def _multiply(x: Tensor, weight: NVFP4) -> Tensor:
     device = x.device
     if not device == weight.codes.device == weight.scales.device == weight.global_scale.device:
         raise ValueError(f"x is on {device}, but the weight is not; use weight.to(x.device)")
-    return _plan_for(x.shape, x.dtype, weight.shape, device, x.is_cuda)(x, weight)
+    on_card, sizes = x.is_cuda, weight.shape
+    plans = _plans_for(x.shape, x.dtype, sizes, device, on_card)
+    if not plans:
+        return x.new_zeros(*x.shape[:-1], sizes[0])
+    # The interpreter is wrong in bfloat16.
+    given = x.contiguous() if on_card else x.float().contiguous()
+    out = given.new_empty(*x.shape[:-1], sizes[0])
+    if len(plans) == 1:
+        plans[0](given, weight, out)
+    else:
+        counts = [plan.tokens for plan in plans]
+        xs, outs = (t.flatten(0, -2).split(counts) for t in (given, out))
+        for plan, some, theirs in zip(plans, xs, outs, strict=True):
+            plan(some, weight, theirs)
+    return out if on_card else out.to(x.dtype)
 
 
 # Only compiled code goes through the operator, since a plain call would pay for its dispatch.
@@ -74,19 +77,17 @@ def _result_of(x: Tensor, codes: Tensor, scales: Tensor, global_scale: Tensor) -
 
 
 class Plan:
-    """The launches for one shape of x and of the weight, with one tile. It holds no tensor."""
+    """The launches for so many tokens and one shape of the weight. It holds no tensor."""
 
     def __init__(
-        self, shape: tuple[int, ...], rows: int, tile: Tile, cores: int, on_card: bool
+        self, tokens: int, weight_shape: tuple[int, int], tile: Tile, pieces: int, on_card: bool
     ) -> None:
-        tokens, columns = math.prod(shape[:-1]), shape[-1]
+        rows, columns = weight_shape
         across, down = triton.cdiv(rows, tile.rows), triton.cdiv(tokens, tile.tokens)
         steps, size = triton.cdiv(columns, tile.depth), tokens * rows
-        pieces = _pieces(across * down, steps, tile, cores)
-        self.on_card, self.idle = on_card, size * columns == 0
-        self.out_shape, self.partial_shape = (*shape[:-1], rows), (pieces, tokens, rows)
+        self.tokens, self.partial_shape = tokens, (pieces, tokens, rows)
         self.padded_shape = down * tile.tokens, steps * tile.depth
-        x_size = math.prod(self.padded_shape if tile.regrouped else shape)
+        x_size = math.prod(self.padded_shape) if tile.regrouped else tokens * columns
         if max(x_size, rows * columns // 2, pieces * size) >= 2**31:
             raise ValueError(
                 "the kernel's offsets are 32-bit: each tensor must have under 2**31 values"
@@ -105,44 +106,29 @@ class Plan:
         if pieces > 1:
             self.add_up = Launcher(kernels.add_up, (triton.cdiv(size, 512),), size, pieces, 512)
 
-    def __call__(self, x: Tensor, weight: NVFP4) -> Tensor:
-        if self.idle:
-            return x.new_zeros(self.out_shape)
-        # The interpreter is wrong in bfloat16.
-        given = x.contiguous() if self.on_card else x.float().contiguous()
+    def __call__(self, x: Tensor, weight: NVFP4, out: Tensor) -> None:
+        """Fill `out`. It and `x` are contiguous."""
         if self.regroup:
-            unsorted, given = given, given.new_empty(self.padded_shape)
-            self.regroup(unsorted, given)
+            unsorted, x = x, x.new_empty(self.padded_shape)
+            self.regroup(unsorted, x)
         words = weight.codes.contiguous().view(torch.int16)
         scales = weight.scales.contiguous().view(torch.uint8)
-        out = given.new_empty(self.out_shape)
         if self.add_up:
-            partial = given.new_empty(self.partial_shape, dtype=torch.float32)
-            self.multiply(given, words, scales, weight.global_scale, partial)
+            partial = x.new_empty(self.partial_shape, dtype=torch.float32)
+            self.multiply(x, words, scales, weight.global_scale, partial)
             self.add_up(partial, out)
         else:
-            self.multiply(given, words, scales, weight.global_scale, out)
-        return out if self.on_card else out.to(x.dtype)
-
-
-def _pieces(tiles: int, steps: int, tile: Tile, cores: int) -> int:
-    """Into how many pieces to cut each sum, so that the card's last round of programs is full."""
-
-    def cost(pieces: int) -> int:
-        rounds = math.ceil(tiles * pieces / (cores * tile.resident))
-        return rounds * (math.ceil(steps / pieces) * tile.depth + START_AND_STORE)
-
-    return min(range(1, min(steps, MOST_PIECES) + 1), key=cost, default=1)
+            self.multiply(x, words, scales, weight.global_scale, out)
 
 
 @lru_cache(maxsize=1024)  # a plan takes the host longer to make than the GPU to carry out
-def _plan_for(
+def _plans_for(
     shape: torch.Size,
     dtype: torch.dtype,
     weight_shape: tuple[int, int],
     device: torch.device,
     on_card: bool,
-) -> Plan:
+) -> list[Plan]:
     rows, columns = weight_shape
     if not shape or shape[-1] != columns:
         raise ValueError(f"x is {list(shape)}, but the weight has {columns} columns")
@@ -150,9 +136,10 @@ def _plan_for(
         raise ValueError(f"x must be bfloat16, not {dtype}")
     if not on_card:
         require_interpreter()
-    cores, tiles = _resources(device) if on_card else (2, (*TILES, WIDE_TILE))
-    tile = next((tile for tile in tiles if math.prod(shape[:-1]) <= tile.tokens), tiles[-1])
-    return Plan(shape, rows, tile, cores, on_card)
+    cores, tiles = _resources(device) if on_card else (2, TILES + WIDE_TILES)
+    product = Product(math.prod(shape[:-1]), rows, columns, cores)
+    parts = best_parts(product, tiles) if all(product) else []
+    return [Plan(part.tokens, weight_shape, part.tile, part.pieces, on_card) for part in parts]
 
 
 def _resources(device: torch.device) -> tuple[int, tuple[Tile, ...]]:
@@ -161,4 +148,4 @@ def _resources(device: torch.device) -> tuple[int, tuple[Tile, ...]]:
         raise RuntimeError(f"nvfp4_matmul needs {newer}")
     card: Any = torch.cuda.get_device_properties(device)
     roomy = card.shared_memory_per_block_optin >= WIDE_TILE_BYTES
-    return card.multi_processor_count, (*TILES, WIDE_TILE) if roomy else TILES
+    return card.multi_processor_count, TILES + WIDE_TILES if roomy else TILES

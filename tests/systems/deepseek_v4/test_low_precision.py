@@ -15,9 +15,16 @@ from helpers.checkpoints import fp4
 from helpers.systems.deepseek_v4 import fp8, w4a4
 from helpers.systems.deepseek_v4.int4 import to_int4
 from helpers.systems.deepseek_v4.w4a16 import Plan, Tile, nvfp4_matmul
+from helpers.systems.deepseek_v4.w4a16_tiles import (
+    TILES,
+    WIDE_TILES,
+    Product,
+    best_parts,
+    best_pieces,
+)
 
 
-@pytest.mark.parametrize("tokens", [(), (4,), (3, 3), (17,), (70,)])
+@pytest.mark.parametrize("tokens", [(), (4,), (3, 3), (17,), (70,), (3, 87)])
 @pytest.mark.parametrize("shape", [(1, 16), (64, 512), (131, 784)])
 def test_w4a16_against_float64(tokens, shape):
     weight, x = fp4.encode(torch.randn(shape)), torch.randn(*tokens, 2 * shape[1])[..., ::2]
@@ -28,16 +35,17 @@ def test_w4a16_against_float64(tokens, shape):
     assert ((result - x @ weight).abs() <= limit).all()
 
 
-@pytest.mark.parametrize("cores", [1, 40])  # whole sums, and sums in pieces
-@pytest.mark.parametrize("tokens", [5, 37])
-@pytest.mark.parametrize("shape", [(1, 16), (70, 400)])
-def test_w4a16_with_the_activations_sorted_beforehand(cores, tokens, shape):
-    weight, x = fp4.encode(torch.randn(shape)), torch.randn(tokens, shape[1])
-    plan = Plan(x.shape, shape[0], Tile(32, 64, 4, 1, 128, regrouped=True), cores, on_card=False)
-    result, x, weight = plan(x, weight), x.double(), weight.decode().double().T
+@pytest.mark.parametrize("tile", TILES + WIDE_TILES)
+@pytest.mark.parametrize(("columns", "pieces"), [(16, 1), (528, 1), (528, 3)])
+def test_every_w4a16_tile_against_float64(tile, columns, pieces):
+    """The tokens, the rows and the columns all end within a tile."""
+    weight = fp4.encode(torch.randn(tile.rows + 3, columns))
+    x = torch.randn(tile.tokens + 5, columns)
+    result = torch.full((len(x), weight.shape[0]), torch.nan)
+    Plan(len(x), weight.shape, tile, pieces, on_card=False)(x, weight, result)
+    x, weight = x.double(), weight.decode().double().T
     limit = 4 * torch.finfo(torch.float32).eps * (x.abs() @ weight.abs())
     assert ((result - x @ weight).abs() <= limit).all()
-    assert bool(plan.add_up) == (cores > 1 and shape[1] > 128)
 
 
 def test_w4a16_keeps_a_plan_for_a_shape_but_no_tensor():
@@ -53,13 +61,36 @@ def test_w4a16_keeps_a_plan_for_a_shape_but_no_tensor():
 @pytest.mark.parametrize(("tokens", "pieces"), [(128, 2), (256, 1), (257, 3)])
 def test_w4a16_cuts_sums_so_that_few_multiprocessors_idle(tokens, pieces):
     """56 tiles of rows on 132 multiprocessors. Uncut, 257 tokens would take as long as 512."""
-    plan = Plan((tokens, 16384), 7168, Tile(128, 128, 8, 1), 132, on_card=True)
-    assert plan.partial_shape[0] == pieces
+    product = Product(tokens, 7168, 16384, cores=132)
+    assert best_pieces(product, Tile(128, 128, 8, 1, pace=7)) == pieces
+
+
+@pytest.mark.parametrize(
+    ("tokens", "parts"),
+    [(4, [(4, 8)]), (32, [(32, 32)]), (257, [(256, 256), (1, 8)]), (500, [(500, 256)])],
+)
+def test_w4a16_gives_a_few_tokens_past_a_large_tile_a_small_one(tokens, parts):
+    found = best_parts(Product(tokens, 7168, 16384, cores=132), TILES + WIDE_TILES)
+    assert [(part.tokens, part.tile.tokens) for part in found] == parts
+
+
+def test_w4a16_parts_hold_every_token_and_no_piece_is_empty():
+    """The kernel assumes that its loop runs at least once."""
+    for tokens, rows, columns, cores in (2 ** (14 * torch.rand(300, 4))).long().tolist():
+        parts = best_parts(Product(tokens, rows, 16 * columns, cores), TILES + WIDE_TILES)
+        assert sum(part.tokens for part in parts) == tokens
+        assert all(part.tokens and part.pieces for part in parts)
+        assert all((part.pieces - 1) * part.tile.depth < 16 * columns for part in parts)
+
+
+@pytest.mark.parametrize("shape", [(0, 32), (2, 0, 32)])
+def test_w4a16_of_no_tokens_is_empty(shape):
+    assert nvfp4_matmul(torch.ones(shape), fp4.encode(torch.ones(8, 32))).shape == (*shape[:-1], 8)
 
 
 def test_w4a16_refuses_sizes_past_its_offsets():
     with pytest.raises(ValueError, match="32-bit"):
-        Plan((2**16, 16), 2**15, Tile(64, 128, 8, 1), 132, on_card=True)
+        Plan(2**16, (2**15, 16), Tile(64, 128, 8, 1), 1, on_card=True)
 
 
 def test_pytorchs_int4_is_exact_on_evenly_spaced_weights():
