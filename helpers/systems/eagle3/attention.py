@@ -11,6 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from helpers import cards
 from helpers.interpreter import require_interpreter
 from helpers.systems.eagle3 import diagonals
+from helpers.systems.eagle3.places import places
 from helpers.systems.eagle3.ragged import Packing, packing_for
 from helpers.systems.eagle3.rope import rope_each
 from helpers.systems.eagle3.triangle import aten, causal, causal_each
@@ -67,16 +68,13 @@ class Eagle3Attention(nn.Module):
         step, padded = len(cache[0]), -(-length // BUCKET) * BUCKET
         if past_key_values is not None or output_attentions:
             raise ValueError("this back end keeps its keys in cache_hidden, and forms no weights")
-        live = _live_rows(attention_mask, hidden_states, step)
+        if not step:
+            _check_device(hidden_states)
+        positions, live = places(hidden_states, attention_mask, position_ids, step)
         if step:
             packing = _packing_of(cache[0], batch, length, padded)
         else:
-            _check_device(hidden_states)
             packing = _packing_for(attention_mask, device)
-        if position_ids is None:
-            positions = torch.arange(step, step + length, device=device).expand(batch, length)
-        else:
-            positions = (position_ids + step).expand(batch, length)
 
         if packing is None:
             out = self._step(hidden_states, positions, live, padded, None, cache)
@@ -148,14 +146,6 @@ def _dense(x: Tensor) -> Tensor:
     return (
         x.contiguous() if x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
     )
-
-
-def _live_rows(mask: Tensor | None, x: Tensor, step: int) -> Int[Tensor, " batch"]:
-    if mask is None:
-        return torch.full(x.shape[:1], x.shape[1], device=x.device)
-    if mask.shape != x.shape[:2]:
-        raise ValueError(f"attention_mask must be {list(x.shape[:2])}, not {list(mask.shape)}")
-    return mask.count_nonzero(dim=1).to(x.device) - step
 
 
 def _packing_for(mask: Tensor | None, device: torch.device) -> Packing | None:
