@@ -262,7 +262,7 @@ def test_these_edits_of_a_helper_are_named(made, edit):
             "primer",
             "offset-overflow",
         ),
-        ("numerics/comparison", "as_tensor(actual)", "compare", "offset-overflow", None),
+        ("numerics/comparison", "as_tensor(actual)", "_compare_arrays", "offset-overflow", None),
         (
             "systems/eagle3/specforge",
             '"LlamaFlexAttention"',
