@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from helpers.errors import Failure
+from helpers.publish.archives import extract
 
 
 class Script(NamedTuple):
@@ -75,7 +76,7 @@ def _fetch(script: Script, folder: Path) -> None:
         wanted = [f"package/{pattern}" for pattern in (script.entry, *script.companions)]
         with tarfile.open(next(Path(scratch).glob("*.tgz"))) as archive:
             members = [m for m in archive if any(fnmatch(m.name, pattern) for pattern in wanted)]
-            archive.extractall(scratch, members, filter="data")
+            extract(archive, members, scratch)
         Path(scratch, "package").rename(folder)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from helpers.errors import InputError
+from helpers.publish.archives import extract
 from helpers.publish.workstation import pip
 
 SOURCE_RELEASES = ("mamba-ssm", "causal-conv1d", "flash-attn")  # any other comes as a wheel
@@ -44,7 +45,7 @@ def unpack(archive: Path, into: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=into) as scratch:
             try:
                 with tarfile.open(archive) as opened:
-                    opened.extractall(scratch, filter="data")
+                    extract(opened, opened, scratch)
                 (top,) = Path(scratch).iterdir()
             except (tarfile.TarError, EOFError, zlib.error, ValueError) as error:
                 raise InputError(

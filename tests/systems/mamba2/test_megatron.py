@@ -186,6 +186,17 @@ def test_nothing_from_the_file_runs(tmp_path, state):
     assert not (tmp_path / "ran").exists()
 
 
+def test_an_enum_as_early_python_3_11_stored_it_loads_and_nothing_is_looked_up(tmp_path, state):
+    from helpers.systems.mamba2.megatron.unpickle import Inert, restricted_load
+
+    class Member:
+        def __reduce__(self):
+            return getattr, (argparse.Namespace, "__init__")
+
+    file = saved({"model": state, "kind": Member()}, tmp_path)
+    assert type(restricted_load(file)["kind"]) is Inert
+
+
 def test_pins_and_damaged_files(tmp_path, state):
     file = saved(state, tmp_path)
     with pytest.raises(InputError, match=f"not {pins.CHECKPOINT_SHA256}.*needs its own digest"):

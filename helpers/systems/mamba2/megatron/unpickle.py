@@ -23,6 +23,7 @@ class Inert:
 PASSIVE = {
     "argparse.Namespace": argparse.Namespace,
     "megatron.core.enums.ModelType": Inert,
+    "builtins.getattr": Inert,  # early releases of Python 3.11 store an enum's member with it
     "numpy.core.multiarray._reconstruct": Inert,
     "numpy._core.multiarray._reconstruct": Inert,
     "numpy.ndarray": Inert,
