@@ -34,6 +34,7 @@ def launch_everything():
     codes, scales = empty(7168, 8192, dtype=torch.uint8), empty(7168, 1024, dtype=torch.uint8)
     weight = NVFP4(codes, scales.view(torch.float8_e4m3fn), empty(dtype=torch.float32))
     x = empty(512, 16384)
+    w4a16.nvfp4_matmul(x[:8], weight)
     for tile in w4a16._resources(x.device)[1]:
         w4a16.Plan(512, weight.shape, tile, pieces=2, on_card=True)(x, weight, empty(512, 7168))
 

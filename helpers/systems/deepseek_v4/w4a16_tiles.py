@@ -85,7 +85,7 @@ def _best_part(product: Product, tiles: Sequence[Tile]) -> Part:
 def best_pieces(product: Product, tile: Tile) -> int:
     """Into how many pieces to cut each sum, so that the card's last round of programs is full."""
     most = min(ceil(product.columns / tile.depth), MOST_PIECES)
-    return min(range(1, most + 1), key=partial(nanoseconds, product, tile), default=1)
+    return min(range(1, most + 1), key=partial(nanoseconds, product, tile))
 
 
 def nanoseconds(product: Product, tile: Tile, pieces: int) -> float:

@@ -68,13 +68,15 @@ class Eagle3Attention(nn.Module):
         step, padded = len(cache[0]), -(-length // BUCKET) * BUCKET
         if past_key_values is not None or output_attentions:
             raise ValueError("this back end keeps its keys in cache_hidden, and forms no weights")
-        if not step:
-            _check_device(hidden_states)
-        positions, live = places(hidden_states, attention_mask, position_ids, step)
+        if attention_mask is not None and attention_mask.shape != (batch, length):
+            given = list(attention_mask.shape)
+            raise ValueError(f"attention_mask must be {[batch, length]}, not {given}")
         if step:
             packing = _packing_of(cache[0], batch, length, padded)
         else:
+            _check_device(hidden_states)
             packing = _packing_for(attention_mask, device)
+        positions, live = places(hidden_states, attention_mask, position_ids, step)
 
         if packing is None:
             out = self._step(hidden_states, positions, live, padded, None, cache)

@@ -25,8 +25,6 @@ def places(
     With no `ids` the tokens count from 0, and with no mask every token is live.
     """
     shape, device = x.shape[:2], x.device
-    if mask is not None and mask.shape != shape:
-        raise ValueError(f"attention_mask must be {list(shape)}, not {list(mask.shape)}")
     positions = x.new_empty(shape, dtype=torch.long if ids is None else ids.dtype)
     live = x.new_empty(shape[:1], dtype=torch.long)
     launch = _launcher(shape, step, mask is not None, ids is not None)
