@@ -18,7 +18,7 @@ import helpers
 from helpers.checkpoints.fp4 import NVFP4
 from helpers.systems.batch_invariance import one_attention, product, row_mean
 from helpers.systems.deepseek_v4 import w4a16
-from helpers.systems.eagle3 import diagonals, places, ragged, rope
+from helpers.systems.eagle3 import diagonals, ragged, rope
 
 
 class OnCard(torch.Tensor):
@@ -40,9 +40,7 @@ def launch_everything():
 
     q, keys = empty(4, 128, 32, 128), [empty(4, 128, 8, 128)] * 2
     lse, positions = empty(4, 32, 128, dtype=torch.float32), empty(4, 128, dtype=torch.long)
-    rope.rope(q, positions, empty(64, dtype=torch.float32), 128)
-    for mask, ids in [(None, None), (positions.bool(), positions)]:
-        places.places(q.flatten(2), mask, ids, 1)
+    rope.rope_each((q, keys[0]), positions, empty(64, dtype=torch.float32), 128)
     for steps in (1, 2):  # the first step takes another branch; later ones repeat one body
         diagonals.merge(q, keys[:steps], keys[:steps], q, lse, empty(4, dtype=torch.long))
     diagonals.backward(q, keys, keys, q, lse, q, q)

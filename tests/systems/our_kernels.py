@@ -58,21 +58,20 @@ def eagle3_rope(device):
 def eagle3_attention(device):
     """The causal kernel with the diagonals' two kernels, over two steps."""
 
-    def reference(q, live, k0, k1, v0, v1):
+    def reference(q, alive, k0, k1, v0, v1):
         k, v = (
             torch.cat(x, 1).repeat_interleave(2, 2).transpose(1, 2) for x in [(k0, k1), (v0, v1)]
         )
         scores = q.transpose(1, 2) @ k.mT / q.shape[-1] ** 0.5
         scores = scores.masked_fill(~mask, -torch.inf)
-        kept = torch.arange(128, device=device) < live[:, None]
-        return (scores.softmax(-1) @ v).transpose(1, 2) * kept[..., None, None]
+        return (scores.softmax(-1) @ v).transpose(1, 2) * alive[..., None, None]
 
     batch, kv_heads, dim = (2, 2, 64) if device == "cuda" else (1, 1, 8)
     mask, live = dense_oracle.mask(128, 1).to(device), torch.tensor([100, 128], device=device)
     q = values(device, batch, 128, 2 * kv_heads, dim, trained=True)
     cached = [values(device, batch, 128, kv_heads, dim, trained=True) for _ in range(4)]
-    cases = [(q, live[:batch], *cached)]
-    return lambda q, live, *rest: attention._Attend.apply(q, live, None, *rest), reference, cases
+    cases = [(q, torch.arange(128, device=device) < live[:batch, None], *cached)]
+    return lambda q, alive, *rest: attention._Attend.apply(q, alive, None, *rest), reference, cases
 
 
 def eagle3_packing(device):

@@ -11,7 +11,6 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from helpers import cards
 from helpers.interpreter import require_interpreter
 from helpers.systems.eagle3 import diagonals
-from helpers.systems.eagle3.places import places
 from helpers.systems.eagle3.ragged import Packing, packing_for
 from helpers.systems.eagle3.rope import rope_each
 from helpers.systems.eagle3.triangle import aten, causal, causal_each
@@ -76,21 +75,27 @@ class Eagle3Attention(nn.Module):
         else:
             _check_device(hidden_states)
             packing = _packing_for(attention_mask, device)
-        positions, live = places(hidden_states, attention_mask, position_ids, step)
+        # At a few hundred tokens the GPU waits for each launch, so this makes as few as it can.
+        if position_ids is None:
+            positions = torch.arange(step, step + length, device=device).expand(batch, length)
+        else:
+            positions = (position_ids.to(device) + step).expand(batch, length)
+        alive = None if attention_mask is None else attention_mask.to(device)[:, step:]
 
         if packing is None:
-            out = self._step(hidden_states, positions, live, padded, None, cache)
+            out = self._step(hidden_states, positions, alive, padded, None, cache)
             return out if padded == length else out[:, :length].contiguous()
+        live = torch.full((batch,), length, device=device) if alive is None else (alive != 0).sum(1)
         x, positions = (packing.pack(t, live) for t in (hidden_states, positions[..., None]))
-        tokens = x.shape[1]  # dead ones are zeros, and `unpack` gives them no gradient
-        out = self._step(x, positions[..., 0], live.new_full((1,), tokens), tokens, packing, cache)
+        # Dead tokens are zeros here, and `unpack` gives them no gradient.
+        out = self._step(x, positions[..., 0], None, x.shape[1], packing, cache)
         return packing.unpack(out, live)
 
     def _step(
         self,
         x: Float[Tensor, "batch length width"],
         positions: Int[Tensor, "batch length"],
-        live: Int[Tensor, " batch"],
+        alive: Shaped[Tensor, "batch fewer"] | None,
         padded: int,
         packing: Packing | None,
         cache: list[list[Tensor]],
@@ -104,12 +109,13 @@ class Eagle3Attention(nn.Module):
         q, k = rope_each((q, k), positions, self.frequencies, padded)
         v = v if padded == length else F.pad(v, (0, 0, 0, 0, 0, padded - length))
         cache[0], cache[1] = _Keys([*cache[0], k], packing), [*cache[1], v]
-        return self.o_proj(self._attend(q, live, packing, cache[0], cache[1]).flatten(2))
+        alive = x.new_ones(x.shape[:2]) if alive is None else alive
+        return self.o_proj(self._attend(q, alive, packing, cache[0], cache[1]).flatten(2))
 
     def _attend(
-        self, q: Tensor, live: Tensor, packing: Any, keys: list[Tensor], values: list[Tensor]
+        self, q: Tensor, alive: Tensor, packing: Any, keys: list[Tensor], values: list[Tensor]
     ) -> Tensor:
-        return _Attend.apply(q, live, packing, *keys, *values)
+        return _Attend.apply(q, alive, packing, *keys, *values)
 
 
 class _Keys(list[Tensor]):
@@ -122,12 +128,12 @@ class _Keys(list[Tensor]):
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, live: Tensor, packing: Any, *cached: Tensor) -> Tensor:
-        q, live, cached = _dense(q), _dense(live), tuple(map(_dense, cached))
+    def forward(ctx: Any, q: Tensor, alive: Tensor, packing: Any, *cached: Tensor) -> Tensor:
+        q, cached = _dense(q), tuple(map(_dense, cached))
         keys, values = cached[: len(cached) // 2], cached[len(cached) // 2 :]
         out, lse, ctx.causal_backward = causal_each(q, keys[0], values[0], packing)
         # This overwrites out and lse, so it is the merged ones that are saved.
-        diagonals.merge(q, keys, values, out, lse, live)
+        diagonals.merge_where(q, keys, values, out, lse, alive)
         ctx.save_for_backward(q, out, lse, *cached)
         return out
 
@@ -153,10 +159,10 @@ def _dense(x: Tensor) -> Tensor:
 def _packing_for(mask: Tensor | None, device: torch.device) -> Packing | None:
     if mask is None:
         return None
-    real = mask.cpu() != 0  # once a batch, as it waits for the GPU
+    real = (mask.cpu() != 0).numpy()  # once a batch, as it waits for the GPU
     if (real[:, 1:] > real[:, :-1]).any():
         raise ValueError("attention_mask must be padded on the right only")
-    return packing_for(real.sum(dim=1).tolist(), mask.shape[1], BUCKET, device)
+    return packing_for(real.sum(axis=1).tolist(), mask.shape[1], BUCKET, device)
 
 
 def _packing_of(keys: list[Tensor], batch: int, length: int, padded: int) -> Packing | None:

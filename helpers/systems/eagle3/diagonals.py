@@ -28,8 +28,22 @@ def merge(
     live: Tensor,
 ) -> None:
     """Fold steps 1 onward into `out` and `lse`, and zero the rows from `live` on."""
-    launch = _launcher(True, q.shape, keys[0].shape[2], len(keys), q.is_cuda)
-    launch(q, tuple(keys), tuple(values), out, lse, live)
+    alive = torch.arange(q.shape[1], device=q.device) < live[:, None]
+    merge_where(q, keys, values, out, lse, alive)
+
+
+def merge_where(
+    q: Tensor,
+    keys: Sequence[Tensor],
+    values: Sequence[Tensor],
+    out: Tensor,
+    lse: Tensor,
+    alive: Tensor,
+) -> None:
+    """`merge`, with a mask of any type and strides. Rows at its zeros or past its end are dead."""
+    marks = alive.shape[1], *alive.stride()
+    launch = _launcher(q.shape, keys[0].shape[2], len(keys), q.is_cuda, marks)
+    launch(q, tuple(keys), tuple(values), out, lse, alive)
 
 
 def backward(
@@ -45,20 +59,21 @@ def backward(
     if not keys:
         return (), ()
     d_keys, d_values = (tuple(map(torch.empty_like, tensors)) for tensors in (keys, values))
-    launch = _launcher(False, q.shape, keys[0].shape[2], len(keys), q.is_cuda)
+    launch = _launcher(q.shape, keys[0].shape[2], len(keys), q.is_cuda)
     launch(q, tuple(keys), tuple(values), out, lse, d_out, d_q, d_keys, d_values)
     return d_keys, d_values
 
 
 @lru_cache(maxsize=1024)
 def _launcher(
-    forward: bool, shape: torch.Size, kv_heads: int, steps: int, on_card: bool
+    shape: torch.Size, kv_heads: int, steps: int, on_card: bool, marks: tuple[int, ...] = ()
 ) -> Launcher:
+    """For the merge, given the width and strides of its mask. Without them, for the backward."""
     batch, length, heads, dim = shape
     group, tokens = heads // kv_heads, 8 if on_card else 128
     sizes = kv_heads, group, dim, triton.next_power_of_2(group), triton.next_power_of_2(dim), tokens
     grid = length // tokens * kv_heads, batch
-    return Launcher(_merge if forward else _backward, grid, length, dim**-0.5, steps, *sizes)
+    return Launcher(_merge if marks else _backward, grid, *marks, length, dim**-0.5, steps, *sizes)
 
 
 @triton.jit
@@ -85,14 +100,17 @@ def _places(
     return token, at_q, at_kv, at_lse, member < GROUP, channel < DIM
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit(do_not_specialize=["alive_ptr", "width", "down", "across", "length"])
 def _merge(
     q_ptr: tl.tensor,
     key_ptrs: tl.tuple,
     value_ptrs: tl.tuple,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
-    live_ptr: tl.tensor,
+    alive_ptr: tl.tensor,
+    width: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
     length: tl.tensor,
     scale: tl.tensor,
     STEPS: tl.constexpr,
@@ -106,7 +124,8 @@ def _merge(
     token, at_q, at_kv, at_lse, member, channel = _places(
         length, KV_HEADS, GROUP, DIM, GROUP_UP, DIM_UP, TOKENS
     )
-    live = token < tl.load(live_ptr + tl.program_id(1))
+    alive_ptr += tl.program_id(1).to(tl.int64) * down + token.to(tl.int64) * across
+    live = tl.load(alive_ptr, token < width, 0) != 0
     if STEPS == 1:  # nothing to merge, so touch only the dead rows
         tl.store(out_ptr + at_q, 0.0, member & channel & ~live)
         tl.store(lse_ptr + at_lse, DEAD, member & ~live)

@@ -25,49 +25,61 @@ def rope(
 def rope_each(
     tensors: tuple[Tensor, ...], positions: Tensor, frequencies: Tensor, padded: int
 ) -> tuple[Tensor, ...]:
-    """`rope` of several tensors at the same positions, as one step for autograd."""
-    return _Rope.apply(positions.contiguous(), frequencies.contiguous(), padded, *tensors)
+    """`rope` of several tensors that differ only in their number of heads, in one launch."""
+    return _Rope.apply(positions, frequencies.contiguous(), padded, *tensors)
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, positions: Tensor, frequencies: Tensor, padded: int, *xs: Tensor) -> Any:
         ctx.save_for_backward(positions, frequencies)
-        return tuple(_launch(x, positions, frequencies, padded, 1.0) for x in xs)
+        return _launch(xs, positions, frequencies, padded, 1.0)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         positions, frequencies = ctx.saved_tensors
-        turned = (_launch(g, positions, frequencies, positions.shape[1], -1.0) for g in grads)
-        return None, None, None, *turned
+        return None, None, None, *_launch(grads, positions, frequencies, positions.shape[1], -1.0)
 
 
-def _launch(x: Tensor, positions: Tensor, frequencies: Tensor, rows: int, sign: float) -> Tensor:
-    batch, _, heads, dim = x.shape
-    out = x.new_empty(batch, rows, heads, dim)
-    turn = _launcher(x.shape, rows, positions.shape[1], sign, x.is_cuda)
-    turn(x.contiguous(), out, positions, frequencies)
-    return out
+def _launch(
+    xs: tuple[Tensor, ...], positions: Tensor, frequencies: Tensor, rows: int, sign: float
+) -> tuple[Tensor, ...]:
+    shapes = tuple([x.shape for x in xs])
+    outs = tuple([x.new_empty(s[0], rows, s[2], s[3]) for x, s in zip(xs, shapes, strict=True)])
+    turn = _launcher(shapes, rows, positions.shape[1], positions.stride(), sign, xs[0].is_cuda)
+    turn(positions, frequencies, tuple([x.contiguous() for x in xs]), outs)
+    return outs
 
 
 @lru_cache(maxsize=256)
-def _launcher(shape: torch.Size, rows: int, length: int, sign: float, on_card: bool) -> Launcher:
-    batch, given, heads, dim = shape
+def _launcher(
+    shapes: tuple[torch.Size, ...],
+    rows: int,
+    length: int,
+    strides: tuple[int, int],
+    sign: float,
+    on_card: bool,
+) -> Launcher:
+    batch, given, _, dim = shapes[0]
     tokens = 2 if on_card else 128  # the interpreter's time goes by the number of programs
-    sizes = tokens, heads, dim // 2, triton.next_power_of_2(heads), triton.next_power_of_2(dim // 2)
-    return Launcher(_turn, (triton.cdiv(rows, tokens), batch), sign, given, rows, length, *sizes)
+    heads = tuple(shape[2] for shape in shapes)
+    heads_up, pairs_up = tuple(map(triton.next_power_of_2, heads)), triton.next_power_of_2(dim // 2)
+    grid, sizes = (triton.cdiv(rows, tokens), batch), (tokens, heads, dim // 2, heads_up, pairs_up)
+    return Launcher(_turn, grid, sign, given, rows, length, *strides, *sizes)
 
 
-@triton.jit(do_not_specialize=["rows_in", "rows_out", "length"])
+@triton.jit(do_not_specialize=["rows_in", "rows_out", "length", "down", "across"])
 def _turn(
-    x_ptr: tl.tensor,
-    out_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     frequencies_ptr: tl.tensor,
+    x_ptrs: tl.tuple,
+    out_ptrs: tl.tuple,
     sign: tl.tensor,
     rows_in: tl.tensor,
     rows_out: tl.tensor,
     length: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
     TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -75,18 +87,21 @@ def _turn(
     PAIRS_UP: tl.constexpr,
 ) -> None:
     batch = tl.program_id(1).to(tl.int64)
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     pair = tl.arange(0, PAIRS_UP)
-    position = tl.load(positions_ptr + batch * length + token, token < length, 0).to(tl.float32)
-    angle = position[:, None] * tl.load(frequencies_ptr + pair, pair < PAIRS, 0.0)[None, :]
+    position = tl.load(positions_ptr + batch * down + token * across, token < length, 0)
+    frequency = tl.load(frequencies_ptr + pair, pair < PAIRS, 0.0)
+    angle = position.to(tl.float32)[:, None] * frequency[None, :]
     cos, sin = tl.cos(angle)[:, None, :], sign * tl.sin(angle)[:, None, :]
 
-    token, head = token[:, None, None], tl.arange(0, HEADS_UP)[None, :, None]
-    inside = (head < HEADS) & (pair[None, None, :] < PAIRS)
-    channel = head * 2 * PAIRS + pair[None, None, :]
-    source = x_ptr + (batch * rows_in + token) * (HEADS * 2 * PAIRS) + channel
-    target = out_ptr + (batch * rows_out + token) * (HEADS * 2 * PAIRS) + channel
-    a = tl.load(source, inside & (token < length), 0.0).to(tl.float32)
-    b = tl.load(source + PAIRS, inside & (token < length), 0.0).to(tl.float32)
-    tl.store(target, a * cos - b * sin, inside & (token < rows_out))
-    tl.store(target + PAIRS, b * cos + a * sin, inside & (token < rows_out))
+    token = token[:, None, None]
+    for n in tl.static_range(len(x_ptrs)):
+        head = tl.arange(0, HEADS_UP[n])[None, :, None]
+        inside = (head < HEADS[n]) & (pair[None, None, :] < PAIRS)
+        channel = head * 2 * PAIRS + pair[None, None, :]
+        source = x_ptrs[n] + (batch * rows_in + token) * (HEADS[n] * 2 * PAIRS) + channel
+        target = out_ptrs[n] + (batch * rows_out + token) * (HEADS[n] * 2 * PAIRS) + channel
+        a = tl.load(source, inside & (token < length), 0.0).to(tl.float32)
+        b = tl.load(source + PAIRS, inside & (token < length), 0.0).to(tl.float32)
+        tl.store(target, a * cos - b * sin, inside & (token < rows_out))
+        tl.store(target + PAIRS, b * cos + a * sin, inside & (token < rows_out))

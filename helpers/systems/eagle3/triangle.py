@@ -39,7 +39,8 @@ def _backward_each(packing: Packing, extras: tuple[Any, ...], *tensors: Tensor) 
 
 def causal(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Any]:
     """Causal attention, its log-sum-exp, and what else its backward asks for."""
-    qkv, kernel = [t.transpose(1, 2) for t in (q, k, v)], causal_kernel(q, k, v)
+    qkv = [t.transpose(1, 2) for t in (q, k, v)]
+    kernel = causal_kernel(*qkv)
     if kernel == "cuDNN":
         out, lse, *rest = aten._scaled_dot_product_cudnn_attention(*qkv, None, True, 0.0, True)
     elif kernel == "flash":
@@ -50,15 +51,14 @@ def causal(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Any]:
 
 
 def causal_kernel(q: Tensor, k: Tensor, v: Tensor) -> str:
-    """Which of PyTorch's fused kernels takes these tensors on this card: cuDNN's, if it can.
+    """Which of PyTorch's fused kernels takes these, heads first, on this card: cuDNN's, if it can.
 
     Their limits on head size differ by card, and calling a kernel by name skips PyTorch's check.
     """
     if not q.is_cuda:
         return "CPU"
     with torch.enable_grad():  # some limits hold only where a backward pass will follow
-        query, key, value = (t.transpose(1, 2) for t in (q, k, v))
-        call = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, True, True)
+        call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, True, True)
         if torch.backends.cuda.can_use_cudnn_attention(call):
             return "cuDNN"
         if torch.backends.cuda.can_use_flash_attention(call):

@@ -4,6 +4,7 @@ from transformers import LlamaConfig
 
 from helpers import compare
 from helpers.systems.eagle3 import dense_oracle as reference
+from helpers.systems.eagle3 import diagonals
 from helpers.systems.eagle3.attention import Eagle3Attention
 from helpers.systems.eagle3.ragged import packing_for
 from helpers.systems.eagle3.swap import swap_attention
@@ -39,6 +40,7 @@ def both(layer, length, real, steps):
         ((1, 1, 8), 300, [128], 2),
         ((3, 1, 24), 128, [128], 3),
         ((2, 2, 8), 1, [1], 1),
+        ((1, 1, 8), 2, [2, 1], 4),  # more steps than tokens
     ],
 )
 def test_outputs_and_gradients_match_the_oracle(shape, length, real, steps):
@@ -100,6 +102,24 @@ def test_the_planted_merge_has_the_right_outputs_and_wrong_gradients():
     results = both(WrongMerge(config(2, 1, 8)), 300, [130, 9], 2)
     errors = [compare(*pair).rel_l2 for pair in zip(*results, strict=True)]
     assert max(errors[:2]) < 1e-5 and max(errors[2:]) > 0.05
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.long, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("real", [[9, 4], [259, 4]], ids=["whole", "packed"])
+def test_the_mask_and_positions_may_have_any_type_and_layout(dtype, real):
+    layer, length = Eagle3Attention(config(1, 1, 8)), max(real)
+    mask = (torch.arange(length)[:, None] < torch.tensor(real)).T
+    ids, caches = torch.arange(length).int()[:, None].repeat(1, 2).T, ([[], []], [[], []])
+    for x in torch.randn(2, 2, length, 24):
+        plain = layer(x, caches[0], mask.contiguous())
+        assert torch.equal(layer(x, caches[1], mask.to(dtype), ids), plain)
+
+
+def test_the_merge_takes_a_count_of_live_rows():
+    q, out, lse = torch.randn(2, 128, 1, 8), torch.ones(2, 128, 1, 8), torch.zeros(2, 1, 128)
+    diagonals.merge(q, [q], [q], out, lse, torch.tensor([128, 5]))
+    assert out.sum(dim=(1, 2, 3)).tolist() == [128 * 8, 5 * 8]
+    assert (lse == 0).sum(dim=(1, 2)).tolist() == [128, 5]
 
 
 def test_casting_the_layer_does_not_round_its_frequencies():
