@@ -92,7 +92,8 @@ def every_count(weights):
 
 
 def with_tile(weights, x, tile, pieces):
-    plan = Plan(len(x), (weights.rows, weights.columns), tile, pieces, x.is_cuda)
+    hopper = torch.cuda.get_device_capability()[0] == 9
+    plan = Plan(len(x), (weights.rows, weights.columns), tile, pieces, x.is_cuda, hopper)
 
     def product(x, weight):
         out = x.new_empty(len(x), weights.rows)

@@ -1,7 +1,8 @@
 """Call our launchers as if on a card, and compile what they would launch. It needs no GPU.
 
-Usage: compile_for_cards.py CAPABILITY SHARED_BYTES. Triton must not be interpreting, so the test
-runs this in a process of its own. It prints JSON.
+Usage: compile_for_cards.py CAPABILITY SHARED_BYTES [--no-waits]. Triton must not be interpreting,
+so the test runs this in a process of its own. It prints JSON. `--no-waits` plants a fault: it
+compiles the NVFP4 product's last tile without what Hopper needs.
 """
 
 import importlib
@@ -19,6 +20,7 @@ from helpers.checkpoints.fp4 import NVFP4
 from helpers.systems.batch_invariance import one_attention, product, row_mean
 from helpers.systems.deepseek_v4 import w4a16
 from helpers.systems.eagle3 import diagonals, ragged, rope
+from tests.systems.machine_code import disassemble, early_writes
 
 
 class OnCard(torch.Tensor):
@@ -29,15 +31,19 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype).as_subclass(OnCard)
 
 
-def launch_everything():
-    """At the chapters' shapes, with every tile."""
+def launch_nvfp4(waits):
     codes, scales = empty(7168, 8192, dtype=torch.uint8), empty(7168, 1024, dtype=torch.uint8)
     weight = NVFP4(codes, scales.view(torch.float8_e4m3fn), empty(dtype=torch.float32))
     x = empty(512, 16384)
     w4a16.nvfp4_matmul(x[:8], weight)
-    for tile in w4a16._resources(x.device)[1]:
-        w4a16.Plan(512, weight.shape, tile, pieces=2, on_card=True)(x, weight, empty(512, 7168))
+    hopper = torch.cuda.get_device_capability()[0] == 9 and waits
+    for tile in w4a16._resources(x.device)[1][0 if waits else -1 :]:
+        w4a16.Plan(512, weight.shape, tile, 2, True, hopper)(x, weight, empty(512, 7168))
 
+
+def launch_everything():
+    """At the chapters' shapes, with every tile."""
+    launch_nvfp4(waits=True)
     q, keys = empty(4, 128, 32, 128), [empty(4, 128, 8, 128)] * 2
     lse, positions = empty(4, 32, 128, dtype=torch.float32), empty(4, 128, dtype=torch.long)
     rope.rope_each((q, keys[0]), positions, empty(64, dtype=torch.float32), 128)
@@ -77,18 +83,22 @@ def pretend(capability, shared_bytes):
 
 
 if __name__ == "__main__":
-    pretend(*map(int, sys.argv[1:]))
+    pretend(*map(int, sys.argv[1:3]))
     run, compiled = triton.JITFunction.run, []
 
     def compile_only(kernel, *args, **kwargs):
         compiled.append((kernel, run(kernel, *args, **kwargs | {"warmup": True})))
 
     triton.JITFunction.run = compile_only
-    launch_everything()
+    if "--no-waits" in sys.argv:
+        launch_nvfp4(waits=False)
+    else:
+        launch_everything()
     reached = "".join(kernel.src for kernel, _ in compiled)
     launches = [
         {"name": one.name, "shared": one.metadata.shared, "cubin": len(one.asm["cubin"])}
         | {"arch": one.metadata.target.arch}
+        | {"races": early_writes(disassemble(one)) if "wgmma" in one.asm["ptx"] else []}
         for _, one in compiled
     ]
     missed = [kernel.__name__ for kernel in our_kernels() if f"{kernel.__name__}(" not in reached]

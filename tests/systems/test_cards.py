@@ -22,9 +22,9 @@ SHARED = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 1013
 SCRIPT = Path(__file__).with_name("compile_for_cards.py")
 
 
-def compile_for(capability, shared_bytes):
+def compile_for(capability, shared_bytes, *flags):
     env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(SCRIPT.parents[2])}
-    command = [sys.executable, SCRIPT, str(capability), str(shared_bytes)]
+    command = [sys.executable, SCRIPT, str(capability), str(shared_bytes), *flags]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
@@ -36,6 +36,13 @@ def test_every_triton_kernel_compiles_and_fits(capability):
     assert result["missed"] == [] and result["launches"]
     assert all(one["cubin"] and one["arch"] == capability for one in result["launches"])
     assert [one for one in result["launches"] if one["shared"] > SHARED[capability]] == []
+    assert [one for one in result["launches"] if one["races"]] == []
+
+
+def test_a_race_for_the_tensor_cores_registers_is_seen():
+    """The control. If this fails, Triton may have learned to wait by itself."""
+    launches = compile_for(90, SHARED[90], "--no-waits")["launches"]
+    assert {one["name"] for one in launches if one["races"]} == {"partial_sums"}
 
 
 def test_a_tile_that_does_not_fit_is_seen():

@@ -80,7 +80,13 @@ class Plan:
     """The launches for so many tokens and one shape of the weight. It holds no tensor."""
 
     def __init__(
-        self, tokens: int, weight_shape: tuple[int, int], tile: Tile, pieces: int, on_card: bool
+        self,
+        tokens: int,
+        weight_shape: tuple[int, int],
+        tile: Tile,
+        pieces: int,
+        on_card: bool,
+        hopper: bool,
     ) -> None:
         rows, columns = weight_shape
         across, down = triton.cdiv(rows, tile.rows), triton.cdiv(tokens, tile.tokens)
@@ -93,18 +99,21 @@ class Plan:
                 "the kernel's offsets are 32-bit: each tensor must have under 2**31 values"
             )
 
+        def launcher(*arguments: Any, **options: Any) -> Launcher:
+            return Launcher(*arguments, hopper, launch_pdl=hopper, **options)
+
         self.regroup = self.add_up = None
         if tile.regrouped:
             each = 8 if on_card else tile.tokens  # the interpreter's time goes by the programs
             grid = down * tile.tokens // each, steps
-            self.regroup = Launcher(kernels.regroup, grid, tokens, columns, each, tile.depth)
-        self.multiply = Launcher(
+            self.regroup = launcher(kernels.regroup, grid, tokens, columns, each, tile.depth)
+        self.multiply = launcher(
             *(kernels.partial_sums, (pieces * across, down), tokens, pieces, rows, columns),
             *(tile.tokens, tile.rows, tile.depth, tile.stages, tile.regrouped, on_card),
             num_warps=tile.warps,
         )
         if pieces > 1:
-            self.add_up = Launcher(kernels.add_up, (triton.cdiv(size, 512),), size, pieces, 512)
+            self.add_up = launcher(kernels.add_up, (triton.cdiv(size, 512),), size, pieces, 512)
 
     def __call__(self, x: Tensor, weight: NVFP4, out: Tensor) -> None:
         """Fill `out`. It and `x` are contiguous."""
@@ -139,7 +148,8 @@ def _plans_for(
     cores, tiles = _resources(device) if on_card else (2, TILES + WIDE_TILES)
     product = Product(math.prod(shape[:-1]), rows, columns, cores)
     parts = best_parts(product, tiles) if all(product) else []
-    return [Plan(part.tokens, weight_shape, part.tile, part.pieces, on_card) for part in parts]
+    hopper = on_card and torch.cuda.get_device_capability(device)[0] == 9
+    return [Plan(p.tokens, weight_shape, p.tile, p.pieces, on_card, hopper) for p in parts]
 
 
 def _resources(device: torch.device) -> tuple[int, tuple[Tile, ...]]:

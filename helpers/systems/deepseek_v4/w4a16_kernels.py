@@ -10,10 +10,14 @@ that decoding keeps up. Three things make it do so:
 
 It is the activations that must be sorted into fours. Either each program sorts its own, or
 `regroup` sorts them once, and tensor cores read them as they arrive.
+
+On Hopper, each kernel is launched while the one before it is still ending, so it begins by waiting
+for that one's results.
 """
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 SHORTFALL = tl.constexpr(256)  # decoded weights are this many times too small
 
@@ -52,6 +56,18 @@ def _decode_one(words: tl.tensor, scales: tl.tensor, which: tl.constexpr) -> tl.
 
 
 @triton.jit
+def _after_the_products(number: tl.tensor) -> tl.tensor:
+    """`number`, once Hopper's tensor cores have finished all that this program gave them.
+
+    They read the weights from registers while the program runs on. Triton lets the next step decode
+    into those registers too early, which now and then spoils a sum:
+    https://github.com/triton-lang/triton/issues/9433
+    """
+    wait: tl.constexpr = "wgmma.wait_group.sync.aligned 0; mov.b32 $0, $1;"
+    return tl.inline_asm_elementwise(wait, "=f,f", [number], tl.float32, is_pure=False, pack=1)
+
+
+@triton.jit
 def _in_fours(x: tl.tensor) -> tuple[tl.tensor, ...]:
     """Every fourth column of a tile: from the first, the second, the third and the fourth."""
     even, odd = tl.split(x.reshape(x.shape[0], x.shape[1] // 4, 2, 2))
@@ -68,8 +84,11 @@ def regroup(
     COLUMNS: tl.constexpr,
     TOKENS_EACH: tl.constexpr,
     DEPTH: tl.constexpr,
+    HOPPER: tl.constexpr,
 ) -> None:
     """Sort each step's columns into fours, and fill up the last tiles with zeros."""
+    if HOPPER:
+        gdc_wait()
     token = tl.program_id(0) * TOKENS_EACH + tl.arange(0, TOKENS_EACH)[:, None]
     column = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)[None, :]
     x = tl.load(x_ptr + token * COLUMNS + column, (token < tokens) & (column < COLUMNS), 0.0)
@@ -97,8 +116,11 @@ def partial_sums(
     STAGES: tl.constexpr,
     REGROUPED: tl.constexpr,
     ASSEMBLY: tl.constexpr,
+    HOPPER: tl.constexpr,
 ) -> None:
     """One piece of the sums for a tile of rows and tokens. `out` is [pieces, tokens, rows]."""
+    if HOPPER:
+        gdc_wait()
     piece = tl.program_id(0) % pieces
     row = tl.program_id(0) // pieces * ROWS_EACH + tl.arange(0, ROWS_EACH)[:, None]
     token = tl.program_id(1) * TOKENS_EACH + tl.arange(0, TOKENS_EACH)
@@ -122,7 +144,10 @@ def partial_sums(
             x = tl.load(x_ptr + token[:, None] * COLUMNS + column, live, 0.0)
 
         # E4M3 bits moved into a float16 read as 2**-8 of their value. 2**126 makes up for _decode.
-        scales = (bits.to(tl.uint16) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**126
+        factor = tl.full((), 2.0**126, tl.float32)
+        if HOPPER and REGROUPED:  # with four products in a step, Triton waits by itself
+            factor = _after_the_products(factor)
+        scales = (bits.to(tl.uint16) << 7).to(tl.float16, bitcast=True).to(tl.float32) * factor
         scales = tl.broadcast_to(scales[:, :, None], (ROWS_EACH, DEPTH // 16, 4))
         scales = scales.reshape(ROWS_EACH, DEPTH // 4)
         if ASSEMBLY:
@@ -151,8 +176,11 @@ def add_up(
     size: tl.tensor,
     PIECES: tl.constexpr,
     BLOCK: tl.constexpr,
+    HOPPER: tl.constexpr,
 ) -> None:
     """Add the pieces in a fixed order. Atomic additions would give other bits on each call."""
+    if HOPPER:
+        gdc_wait()
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for piece in tl.static_range(PIECES):

@@ -42,7 +42,7 @@ def test_every_w4a16_tile_against_float64(tile, columns, pieces):
     weight = fp4.encode(torch.randn(tile.rows + 3, columns))
     x = torch.randn(tile.tokens + 5, columns)
     result = torch.full((len(x), weight.shape[0]), torch.nan)
-    Plan(len(x), weight.shape, tile, pieces, on_card=False)(x, weight, result)
+    Plan(len(x), weight.shape, tile, pieces, on_card=False, hopper=False)(x, weight, result)
     x, weight = x.double(), weight.decode().double().T
     limit = 4 * torch.finfo(torch.float32).eps * (x.abs() @ weight.abs())
     assert ((result - x @ weight).abs() <= limit).all()
@@ -90,7 +90,7 @@ def test_w4a16_of_no_tokens_is_empty(shape):
 
 def test_w4a16_refuses_sizes_past_its_offsets():
     with pytest.raises(ValueError, match="32-bit"):
-        Plan(2**16, (2**15, 16), Tile(64, 128, 8, 1), 1, on_card=True)
+        Plan(2**16, (2**15, 16), Tile(64, 128, 8, 1), 1, on_card=True, hopper=False)
 
 
 def test_pytorchs_int4_is_exact_on_evenly_spaced_weights():
