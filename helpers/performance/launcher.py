@@ -21,6 +21,7 @@ class Launcher:
 
     Make it once for a shape, and keep it. `numbers` are the remaining arguments, constants too, and
     `options` are Triton's, such as `num_warps`. The kernel runs on the device of the first tensor.
+    The others may also be tuples of tensors, or tensor descriptors.
     """
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], *numbers: Any, **options: Any) -> None:
@@ -44,6 +45,10 @@ class Launcher:
 
 def _kinds(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
     """All that Triton compiles into a kernel of what it knows about its tensors."""
-    return tuple(
-        [_kinds(t) if type(t) is tuple else (t.dtype, t.data_ptr() % ALIGNMENT) for t in tensors]
-    )
+    return tuple([_kind(one) for one in tensors])
+
+
+def _kind(one: Any) -> tuple[Any, ...]:
+    if isinstance(one, Tensor):
+        return one.dtype, one.data_ptr() % ALIGNMENT
+    return _kinds(one) if type(one) is tuple else (one.base.dtype, *one.block_shape)

@@ -11,6 +11,7 @@ import torch
 import triton
 from jaxtyping import BFloat16
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from helpers import cards
 from helpers.checkpoints.fp4 import NVFP4
@@ -93,6 +94,7 @@ class Plan:
         steps, size = triton.cdiv(columns, tile.depth), tokens * rows
         self.tokens, self.partial_shape = tokens, (pieces, tokens, rows)
         self.padded_shape = down * tile.tokens, steps * tile.depth
+        self.step_shape = [tile.tokens, tile.depth]
         x_size = math.prod(self.padded_shape) if tile.regrouped else tokens * columns
         if max(x_size, rows * columns // 2, pieces * size) >= 2**31:
             raise ValueError(
@@ -117,17 +119,17 @@ class Plan:
 
     def __call__(self, x: Tensor, weight: NVFP4, out: Tensor) -> None:
         """Fill `out`. It and `x` are contiguous."""
+        activations: Any = x
         if self.regroup:
-            unsorted, x = x, x.new_empty(self.padded_shape)
-            self.regroup(unsorted, x)
+            regrouped = x.new_empty(self.padded_shape)
+            self.regroup(x, regrouped)
+            activations = TensorDescriptor.from_tensor(regrouped, self.step_shape)
         words = weight.codes.contiguous().view(torch.int16)
         scales = weight.scales.contiguous().view(torch.uint8)
+        sums = x.new_empty(self.partial_shape, dtype=torch.float32) if self.add_up else out
+        self.multiply(sums, activations, words, scales, weight.global_scale)
         if self.add_up:
-            partial = x.new_empty(self.partial_shape, dtype=torch.float32)
-            self.multiply(x, words, scales, weight.global_scale, partial)
-            self.add_up(partial, out)
-        else:
-            self.multiply(x, words, scales, weight.global_scale, out)
+            self.add_up(sums, out)
 
 
 @lru_cache(maxsize=1024)  # a plan takes the host longer to make than the GPU to carry out

@@ -101,11 +101,11 @@ def regroup(
 
 @triton.jit(do_not_specialize=["tokens", "pieces"])
 def partial_sums(
-    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    activations: tl.tensor,
     words_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     global_scale_ptr: tl.tensor,
-    out_ptr: tl.tensor,
     tokens: tl.tensor,
     pieces: tl.tensor,
     ROWS: tl.constexpr,
@@ -118,7 +118,10 @@ def partial_sums(
     ASSEMBLY: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """One piece of the sums for a tile of rows and tokens. `out` is [pieces, tokens, rows]."""
+    """One piece of the sums for a tile of rows and tokens. `out` is [pieces, tokens, rows].
+
+    Regrouped activations come as a tensor descriptor, which Hopper copies from in hardware.
+    """
     if HOPPER:
         gdc_wait()
     piece = tl.program_id(0) % pieces
@@ -138,10 +141,10 @@ def partial_sums(
         words = tl.load(words_ptr + word, (word < COLUMNS // 4) | WHOLE, 0)
         bits = tl.load(scales_ptr + block, (block < COLUMNS // 16) | WHOLE, 0)
         if REGROUPED:
-            x = tl.load(x_ptr + token[:, None] * (tl.cdiv(COLUMNS, DEPTH) * DEPTH) + column)
+            x = activations.load([tl.program_id(1) * TOKENS_EACH, step * DEPTH])
         else:
             live = (token[:, None] < tokens) & ((column < COLUMNS) | WHOLE)
-            x = tl.load(x_ptr + token[:, None] * COLUMNS + column, live, 0.0)
+            x = tl.load(activations + token[:, None] * COLUMNS + column, live, 0.0)
 
         # E4M3 bits moved into a float16 read as 2**-8 of their value. 2**126 makes up for _decode.
         factor = tl.full((), 2.0**126, tl.float32)

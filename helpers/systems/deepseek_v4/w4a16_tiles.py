@@ -38,20 +38,16 @@ class Product(NamedTuple):
     cores: int
 
 
-# The paces and the costs above are fitted to an H100's times, at three shapes of the weight.
+# The paces and the costs above are fitted to Hopper cards' times, at three shapes of the weight.
 TILES = (
-    Tile(8, 64, 2, 6, pace=1.6),
-    Tile(16, 128, 4, 3, pace=3.4),
-    Tile(32, 128, 4, 2, regrouped=True, pace=3.7),
-    Tile(64, 64, 4, 3, depth=128, regrouped=True, pace=2.4),
-    Tile(128, 64, 4, 2, depth=128, regrouped=True, pace=3.9),
+    Tile(8, 64, 2, 6, pace=1.5),
+    Tile(16, 128, 4, 3, pace=3.2),
+    Tile(32, 128, 4, 2, regrouped=True, pace=3.5),
+    Tile(64, 64, 4, 3, depth=128, regrouped=True, pace=2.3),
+    Tile(128, 64, 4, 2, depth=128, regrouped=True, pace=3.4),
 )
-# These are for data-centre cards. RTX 30, 40 and 50 cards give a program only 99 KiB of shared
-# memory, and these need more.
-WIDE_TILES = (
-    Tile(128, 128, 8, 1, depth=128, stages=4, regrouped=True, pace=7.5),
-    Tile(256, 128, 8, 1, depth=128, regrouped=True, pace=11.4),
-)
+# For data-centre cards. RTX 30, 40 and 50 cards give a program only 99 KiB of shared memory.
+WIDE_TILES = (Tile(256, 128, 8, 1, depth=128, regrouped=True, pace=10.8),)
 WIDE_TILE_BYTES = 160 * 1024
 
 
