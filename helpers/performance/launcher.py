@@ -45,10 +45,11 @@ class Launcher:
 
 def _kinds(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
     """All that Triton compiles into a kernel of what it knows about its tensors."""
-    return tuple([_kind(one) for one in tensors])
+    return tuple(
+        [(t.dtype, t.data_ptr() % ALIGNMENT) if isinstance(t, Tensor) else _of(t) for t in tensors]
+    )
 
 
-def _kind(one: Any) -> tuple[Any, ...]:
-    if isinstance(one, Tensor):
-        return one.dtype, one.data_ptr() % ALIGNMENT
-    return _kinds(one) if type(one) is tuple else (one.base.dtype, *one.block_shape)
+def _of(other: Any) -> tuple[Any, ...]:
+    """The same for a tuple of tensors, or a tensor descriptor."""
+    return _kinds(other) if type(other) is tuple else (other.base.dtype, *other.block_shape)
