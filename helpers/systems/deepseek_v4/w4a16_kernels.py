@@ -56,15 +56,15 @@ def _decode_one(words: tl.tensor, scales: tl.tensor, which: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _after_the_products(number: tl.tensor) -> tl.tensor:
-    """`number`, once Hopper's tensor cores have finished all that this program gave them.
+def _finish_the_products() -> None:
+    """Wait until Hopper's tensor cores have finished all that this program gave them.
 
     They read the weights from registers while the program runs on. Triton lets the next step decode
     into those registers too early, which now and then spoils a sum:
     https://github.com/triton-lang/triton/issues/9433
     """
-    wait: tl.constexpr = "wgmma.wait_group.sync.aligned 0; mov.b32 $0, $1;"
-    return tl.inline_asm_elementwise(wait, "=f,f", [number], tl.float32, is_pure=False, pack=1)
+    wait: tl.constexpr = "wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(wait, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -140,25 +140,23 @@ def partial_sums(
         column = step * DEPTH + tl.arange(0, DEPTH)[None, :]
         words = tl.load(words_ptr + word, (word < COLUMNS // 4) | WHOLE, 0)
         bits = tl.load(scales_ptr + block, (block < COLUMNS // 16) | WHOLE, 0)
-        if REGROUPED:
-            x = activations.load([tl.program_id(1) * TOKENS_EACH, step * DEPTH])
-        else:
+        if not REGROUPED:
             live = (token[:, None] < tokens) & ((column < COLUMNS) | WHOLE)
             x = tl.load(activations + token[:, None] * COLUMNS + column, live, 0.0)
 
         # E4M3 bits moved into a float16 read as 2**-8 of their value. 2**126 makes up for _decode.
-        factor = tl.full((), 2.0**126, tl.float32)
-        if HOPPER and REGROUPED:  # with four products in a step, Triton waits by itself
-            factor = _after_the_products(factor)
-        scales = (bits.to(tl.uint16) << 7).to(tl.float16, bitcast=True).to(tl.float32) * factor
+        scales = (bits.to(tl.uint16) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**126
         scales = tl.broadcast_to(scales[:, :, None], (ROWS_EACH, DEPTH // 16, 4))
         scales = scales.reshape(ROWS_EACH, DEPTH // 4)
+        if HOPPER and REGROUPED:  # with four products in a step, Triton waits by itself
+            _finish_the_products()
         if ASSEMBLY:
             w0, w1, w2, w3 = _decode(words, scales)
         else:
             w0, w1 = _decode_one(words, scales, 0), _decode_one(words, scales, 1)
             w2, w3 = _decode_one(words, scales, 2), _decode_one(words, scales, 3)
         if REGROUPED:  # side by side, the four tiles are still in the same threads
+            x = activations.load([tl.program_id(1) * TOKENS_EACH, step * DEPTH])
             weights = tl.join(tl.join(w0, w2), tl.join(w1, w3)).permute(0, 2, 3, 1)
             total = tl.dot(weights.reshape(ROWS_EACH, DEPTH), tl.trans(x), total)
         else:

@@ -10,6 +10,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import torch
+
 from helpers import machine
 from helpers.isolated import in_subprocess
 from tests.gpu.survey.released import ENTRIES
@@ -19,7 +21,7 @@ PACKAGES = ("torch", "triton", "liger-kernel", "mamba-ssm", "flash-attn")
 
 
 def load(name):
-    import torch
+    import torch  # again, as this function is sent to another process
 
     from helpers.systems.mamba2.library import import_mamba
     from tests.gpu.survey.released import DEVICE, ENTRIES
@@ -68,7 +70,7 @@ def main(file, *names):
     names = names or list(ENTRIES)[::-1]  # the slowest start first
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         kernels = dict(zip(names, pool.map(survey, names), strict=True))
-    facts = {"format": FORMAT, "card": machine.snapshot()["card"]}
+    facts = {"format": FORMAT, "card": torch.cuda.get_device_name()}
     facts["packages"] = {package: machine.version(package) for package in PACKAGES}
     Path(file).write_text(json.dumps(facts | {"kernels": kernels}, indent=1) + "\n")
     return int(not all(all(kernel["findings"].values()) for kernel in kernels.values()))
