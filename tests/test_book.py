@@ -129,8 +129,9 @@ def test_the_headline_figures_are_the_records():
             "best-rival-16384",
             "speedup-2176",
             "speedup-16384",
+            "ragged-speedup",
         ],
-        "nvfp4-o-projection": ["w4a16-speedup"],
+        "nvfp4-o-projection": ["w4a16-speedup", "w4a16-eager-speedup"],
         "cuda-graph-decode": ["graph-speedup"],
     }
     recorded = [

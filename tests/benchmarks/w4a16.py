@@ -1,7 +1,6 @@
 """The NVFP4 product's speed on a GPU, as a multiple of cuBLAS's on BF16 weights.
 
-    python -m tests.benchmarks.w4a16            beside PyTorch's 4-bit kernel and the floor
-    python -m tests.benchmarks.w4a16 --every    the worst of all counts from 1 to 512 tokens
+    python -m tests.benchmarks.w4a16            the worst of all counts from 1 to 512 tokens
     python -m tests.benchmarks.w4a16 --tiles    each tile's time, beside the estimate of it
 
 Every contender cycles through copies of its weight, so that none stays in the cache. A product is
@@ -17,19 +16,16 @@ from helpers import compare
 from helpers.checkpoints import fp4
 from helpers.performance.timing import graphed, time_calls
 from helpers.systems.deepseek_v4 import w4a16_tiles
-from helpers.systems.deepseek_v4.int4 import to_int4
 from helpers.systems.deepseek_v4.w4a16 import Plan, _resources, nvfp4_matmul
 
 DEVICE = "cuda"
 SHAPES = [(7168, 16384), (14336, 4096), (4096, 4096)]
-# Powers of two flatter a tiled kernel, so each is followed by the worst count, one more.
-TOKENS = [1, 4, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 384, 385, 512]
 CYCLE_BYTES = 256 * 2**20  # five times an H100's cache
 ROUNDS = 3
 
 
 class Weights:
-    """One random matrix in each format."""
+    """One random matrix in both formats."""
 
     def __init__(self, rows, columns):
         packed = fp4.encode(torch.randn(rows, columns, device=DEVICE))
@@ -39,47 +35,23 @@ class Weights:
         parts = packed.codes, packed.scales, packed.global_scale
         self.nvfp4 = [fp4.NVFP4(*(part.clone() for part in parts)) for _ in copies]
         self.bf16 = [self.exact.bfloat16() for _ in copies]
-        self.int4 = [to_int4(self.exact) for _ in copies]
 
     def activations(self, tokens):
         return torch.randn(tokens, self.columns, device=DEVICE).bfloat16()
 
-    def checked(self, x, product, copies, limit=2**-8):
+    def checked(self, x, product, copies):
         """A call that multiplies by each copy. It is first seen to be right, and repeatable."""
         first, second = (product(x, copy) for copy in (copies[0], copies[-1]))
         error = compare(first, x.double() @ self.exact.T).rel_l2
-        assert error <= limit and compare(first, second).same_bits, f"{list(x.shape)}: {error}"
+        assert error <= 2**-8 and compare(first, second).same_bits, f"{list(x.shape)}: {error}"
         return lambda: [product(x, copy) for copy in copies]
 
-    def times(self, x, calls, graph=True):
+    def times(self, x, calls):
         """Seconds for one product, by each of the calls and by cuBLAS."""
         calls = {"cuBLAS": lambda: [x @ copy.T for copy in self.bf16], **calls}
-        if graph:
-            calls = {name: graphed(call, ROUNDS) for name, call in calls.items()}
-        found = time_calls(calls, repeats=7, per=len(self.bf16) * (ROUNDS if graph else 1))
+        calls = {name: graphed(call, ROUNDS) for name, call in calls.items()}
+        found = time_calls(calls, repeats=7, per=len(self.bf16) * ROUNDS)
         return {name: timing.median for name, timing in found.items()}
-
-
-def bytes_a_second():
-    words = torch.randn(CYCLE_BYTES, device=DEVICE)
-    return words.nbytes / time_calls({"read": graphed(words.sum, 4)}, per=4)["read"].median
-
-
-def row(label, times):
-    base = times.pop("cuBLAS")
-    ratios = "  ".join(f"{name} {base / time:.2f}" for name, time in times.items())
-    print(f"{label:>12}  cuBLAS {1e6 * base:5.1f} µs  {ratios}", flush=True)
-
-
-def beside_rivals(weights):
-    floor = {"reading alone": weights.bytes / bytes_a_second()}
-    for tokens, graph in [(4, False), *((tokens, True) for tokens in TOKENS)]:
-        x = weights.activations(tokens)
-        calls = {
-            "ours": weights.checked(x, nvfp4_matmul, weights.nvfp4),
-            "int4": weights.checked(x, lambda x, w: w.matmul(x), weights.int4, limit=0.15),
-        }
-        row(f"{tokens}{'' if graph else ', no graph'}", weights.times(x, calls, graph) | floor)
 
 
 def every_count(weights):
@@ -118,9 +90,8 @@ def each_tile(weights):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for flag, job in [("--every", every_count), ("--tiles", each_tile)]:
-        parser.add_argument(flag, dest="job", action="store_const", const=job)
-    measure = parser.parse_args().job or beside_rivals
+    parser.add_argument("--tiles", action="store_true")
+    measure = each_tile if parser.parse_args().tiles else every_count
     if not torch.cuda.is_available():
         parser.error("it needs a GPU")
     torch.manual_seed(0)

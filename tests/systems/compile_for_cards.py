@@ -70,6 +70,12 @@ def our_kernels():
             yield from (one for one in members if isinstance(one, triton.JITFunction))
 
 
+def moves_in_loop(kernel):
+    """How often a step of the first loop changes a tile's layout among the threads."""
+    loop = kernel.asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
+    return loop.count("ttg.convert_layout")
+
+
 def pretend(capability, shared_bytes):
     card = SimpleNamespace(multi_processor_count=80, shared_memory_per_block_optin=shared_bytes)
     torch.cuda.get_device_properties = lambda device=None: card
@@ -97,7 +103,7 @@ if __name__ == "__main__":
     reached = "".join(kernel.src for kernel, _ in compiled)
     launches = [
         {"name": one.name, "shared": one.metadata.shared, "cubin": len(one.asm["cubin"])}
-        | {"arch": one.metadata.target.arch}
+        | {"arch": one.metadata.target.arch, "moves": moves_in_loop(one)}
         | {"races": early_writes(disassemble(one)) if "wgmma" in one.asm["ptx"] else []}
         for _, one in compiled
     ]

@@ -126,4 +126,5 @@ def crash(kernel, reference, case):
         kernel(shifted, *case[1:])
         torch.cuda.synchronize()
     except RuntimeError as error:
-        return f"argument 0, one element off its alignment: {str(error).splitlines()[0]}"
+        if "CUDA error" in str(error):  # anything else is a refusal, and confirms no crash
+            return f"argument 0, one element off its alignment: {str(error).splitlines()[0]}"
