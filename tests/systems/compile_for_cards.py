@@ -70,10 +70,10 @@ def our_kernels():
             yield from (one for one in members if isinstance(one, triton.JITFunction))
 
 
-def moves_in_loop(kernel):
-    """How often a step of the first loop changes a tile's layout among the threads."""
+def in_the_loop(kernel):
+    """How often a step of the first loop changes a tile's layout, and loads with no prefetch."""
     loop = kernel.asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
-    return loop.count("ttg.convert_layout")
+    return {"moves": loop.count("ttg.convert_layout"), "late loads": loop.count(" tt.load ")}
 
 
 def pretend(capability, shared_bytes):
@@ -103,7 +103,8 @@ if __name__ == "__main__":
     reached = "".join(kernel.src for kernel, _ in compiled)
     launches = [
         {"name": one.name, "shared": one.metadata.shared, "cubin": len(one.asm["cubin"])}
-        | {"arch": one.metadata.target.arch, "moves": moves_in_loop(one)}
+        | {"arch": one.metadata.target.arch}
+        | in_the_loop(one)
         | {"races": early_writes(disassemble(one)) if "wgmma" in one.asm["ptx"] else []}
         for _, one in compiled
     ]

@@ -37,8 +37,11 @@ def test_every_triton_kernel_compiles_and_fits(capability):
     assert all(one["cubin"] and one["arch"] == capability for one in result["launches"])
     assert [one for one in result["launches"] if one["shared"] > SHARED[capability]] == []
     assert [one for one in result["launches"] if one["races"]] == []
-    if capability == 90:  # the NVFP4 product is fast because no weight leaves its thread
-        assert {one["moves"] for one in result["launches"] if one["name"] == "partial_sums"} == {0}
+    # The NVFP4 product is fast because its loads are early and no weight leaves its thread.
+    nvfp4 = [one for one in result["launches"] if one["name"] == "partial_sums"]
+    assert {one["late loads"] for one in nvfp4} == {0}
+    if capability != 100:  # its tensor cores take no operand from registers
+        assert {one["moves"] for one in nvfp4} == {0}
 
 
 def test_a_race_for_the_tensor_cores_registers_is_seen():

@@ -94,7 +94,7 @@ class Plan:
         steps, size = triton.cdiv(columns, tile.depth), tokens * rows
         self.tokens, self.partial_shape = tokens, (pieces, tokens, rows)
         self.padded_shape = down * tile.tokens, steps * tile.depth
-        self.step_shape = [tile.tokens, tile.depth]
+        self.described_tile = [tile.tokens, tile.depth] if hopper and tile.regrouped else None
         x_size = math.prod(self.padded_shape) if tile.regrouped else tokens * columns
         if max(x_size, rows * columns // 2, pieces * size) >= 2**31:
             raise ValueError(
@@ -121,9 +121,10 @@ class Plan:
         """Fill `out`. It and `x` are contiguous."""
         activations: Any = x
         if self.regroup:
-            regrouped = x.new_empty(self.padded_shape)
-            self.regroup(x, regrouped)
-            activations = TensorDescriptor.from_tensor(regrouped, self.step_shape)
+            activations = x.new_empty(self.padded_shape)
+            self.regroup(x, activations)
+        if self.described_tile:
+            activations = TensorDescriptor.from_tensor(activations, self.described_tile)
         words = weight.codes.contiguous().view(torch.int16)
         scales = weight.scales.contiguous().view(torch.uint8)
         sums = x.new_empty(self.partial_shape, dtype=torch.float32) if self.add_up else out

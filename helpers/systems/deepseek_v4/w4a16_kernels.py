@@ -120,7 +120,8 @@ def partial_sums(
 ) -> None:
     """One piece of the sums for a tile of rows and tokens. `out` is [pieces, tokens, rows].
 
-    Regrouped activations come as a tensor descriptor, which Hopper copies from in hardware.
+    On Hopper, regrouped activations come as a tensor descriptor, and the hardware copies them. For
+    older cards Triton would imitate that one number at a time.
     """
     if HOPPER:
         gdc_wait()
@@ -131,10 +132,11 @@ def partial_sums(
     words_ptr += read_row * (COLUMNS // 4)
     scales_ptr += read_row * (COLUMNS // 16)
     WHOLE: tl.constexpr = COLUMNS % DEPTH == 0
+    STEPS: tl.constexpr = (COLUMNS + DEPTH - 1) // DEPTH
     total = tl.zeros((ROWS_EACH, TOKENS_EACH), tl.float32)
     # If the loop might be skipped, ptxas waits for each tensor-core instruction before the next.
-    tl.assume(piece < tl.cdiv(COLUMNS, DEPTH))
-    for step in tl.range(piece, tl.cdiv(COLUMNS, DEPTH), pieces, num_stages=STAGES):
+    tl.assume(piece < STEPS)
+    for step in tl.range(piece, STEPS, pieces, num_stages=STAGES):
         word = step * (DEPTH // 4) + tl.arange(0, DEPTH // 4)[None, :]
         block = step * (DEPTH // 16) + tl.arange(0, DEPTH // 16)[None, :]
         column = step * DEPTH + tl.arange(0, DEPTH)[None, :]
@@ -156,7 +158,10 @@ def partial_sums(
             w0, w1 = _decode_one(words, scales, 0), _decode_one(words, scales, 1)
             w2, w3 = _decode_one(words, scales, 2), _decode_one(words, scales, 3)
         if REGROUPED:  # side by side, the four tiles are still in the same threads
-            x = activations.load([tl.program_id(1) * TOKENS_EACH, step * DEPTH])
+            if HOPPER:
+                x = activations.load([tl.program_id(1) * TOKENS_EACH, step * DEPTH])
+            else:
+                x = tl.load(activations + token[:, None] * STEPS * DEPTH + column)
             weights = tl.join(tl.join(w0, w2), tl.join(w1, w3)).permute(0, 2, 3, 1)
             total = tl.dot(weights.reshape(ROWS_EACH, DEPTH), tl.trans(x), total)
         else:
