@@ -15,6 +15,11 @@ def too_old(device: torch.device | None = None) -> str | None:
     return f"a GPU with bfloat16, of compute capability 8.0 or more ({this})"
 
 
+def is_hopper(device: torch.device | None = None) -> bool:
+    """Whether a card is of the H100's generation, some of whose instructions no other has."""
+    return torch.cuda.get_device_capability(device)[0] == 9
+
+
 def capacity() -> int:
     """The card's bytes, or fewer if PyTorch's allocator has been capped."""
     total = torch.cuda.get_device_properties().total_memory

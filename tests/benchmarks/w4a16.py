@@ -12,7 +12,7 @@ import math
 
 import torch
 
-from helpers import compare
+from helpers import cards, compare
 from helpers.checkpoints import fp4
 from helpers.performance.timing import graphed, time_calls
 from helpers.systems.deepseek_v4 import w4a16_tiles
@@ -30,8 +30,7 @@ class Weights:
     def __init__(self, rows, columns):
         packed = fp4.encode(torch.randn(rows, columns, device=DEVICE))
         self.rows, self.columns, self.exact = rows, columns, packed.decode().double()
-        self.bytes = packed.codes.nbytes + packed.scales.nbytes
-        copies = range(math.ceil(CYCLE_BYTES / self.bytes))
+        copies = range(math.ceil(CYCLE_BYTES / (packed.codes.nbytes + packed.scales.nbytes)))
         parts = packed.codes, packed.scales, packed.global_scale
         self.nvfp4 = [fp4.NVFP4(*(part.clone() for part in parts)) for _ in copies]
         self.bf16 = [self.exact.bfloat16() for _ in copies]
@@ -39,12 +38,12 @@ class Weights:
     def activations(self, tokens):
         return torch.randn(tokens, self.columns, device=DEVICE).bfloat16()
 
-    def checked(self, x, product, copies):
+    def checked(self, x, product):
         """A call that multiplies by each copy. It is first seen to be right, and repeatable."""
-        first, second = (product(x, copy) for copy in (copies[0], copies[-1]))
+        first, second = (product(x, copy) for copy in (self.nvfp4[0], self.nvfp4[-1]))
         error = compare(first, x.double() @ self.exact.T).rel_l2
         assert error <= 2**-8 and compare(first, second).same_bits, f"{list(x.shape)}: {error}"
-        return lambda: [product(x, copy) for copy in copies]
+        return lambda: [product(x, copy) for copy in self.nvfp4]
 
     def times(self, x, calls):
         """Seconds for one product, by each of the calls and by cuBLAS."""
@@ -58,21 +57,20 @@ def every_count(weights):
     speeds = {}
     for tokens in range(1, 513):
         x = weights.activations(tokens)
-        times = weights.times(x, {"ours": weights.checked(x, nvfp4_matmul, weights.nvfp4)})
+        times = weights.times(x, {"ours": weights.checked(x, nvfp4_matmul)})
         speeds[tokens] = times["cuBLAS"] / times["ours"]
     print("  the worst:", *(f"{n}: {speeds[n]:.2f}" for n in sorted(speeds, key=speeds.get)[:8]))
 
 
 def with_tile(weights, x, tile, pieces):
-    hopper = torch.cuda.get_device_capability()[0] == 9
-    plan = Plan(len(x), (weights.rows, weights.columns), tile, pieces, x.is_cuda, hopper)
+    plan = Plan(len(x), (weights.rows, weights.columns), tile, pieces, x.is_cuda, cards.is_hopper())
 
     def product(x, weight):
         out = x.new_empty(len(x), weights.rows)
         plan(x, weight, out)
         return out
 
-    return weights.checked(x, product, weights.nvfp4)
+    return weights.checked(x, product)
 
 
 def each_tile(weights):

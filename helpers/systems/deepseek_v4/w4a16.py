@@ -151,7 +151,7 @@ def _plans_for(
     cores, tiles = _resources(device) if on_card else (2, TILES + WIDE_TILES)
     product = Product(math.prod(shape[:-1]), rows, columns, cores)
     parts = best_parts(product, tiles) if all(product) else []
-    hopper = on_card and torch.cuda.get_device_capability(device)[0] == 9
+    hopper = on_card and cards.is_hopper(device)
     return [Plan(p.tokens, weight_shape, p.tile, p.pieces, on_card, hopper) for p in parts]
 
 
