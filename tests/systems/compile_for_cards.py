@@ -2,7 +2,7 @@
 
 Usage: compile_for_cards.py CAPABILITY SHARED_BYTES [--no-waits]. Triton must not be interpreting,
 so the test runs this in a process of its own. It prints JSON. `--no-waits` plants a fault: it
-compiles the NVFP4 product's last tile without what Hopper needs.
+compiles only the NVFP4 product, without its wait for the tensor cores.
 """
 
 import importlib
@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import helpers
+from helpers import cards
 from helpers.checkpoints.fp4 import NVFP4
 from helpers.systems.batch_invariance import one_attention, product, row_mean
 from helpers.systems.deepseek_v4 import w4a16
@@ -31,19 +32,24 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype).as_subclass(OnCard)
 
 
-def launch_nvfp4(waits):
+def launch_nvfp4():
     codes, scales = empty(7168, 8192, dtype=torch.uint8), empty(7168, 1024, dtype=torch.uint8)
     weight = NVFP4(codes, scales.view(torch.float8_e4m3fn), empty(dtype=torch.float32))
     x = empty(512, 16384)
     w4a16.nvfp4_matmul(x[:8], weight)
-    hopper = torch.cuda.get_device_capability()[0] == 9 and waits
-    for tile in w4a16._resources(x.device)[1][0 if waits else -1 :]:
-        w4a16.Plan(512, weight.shape, tile, 2, True, hopper)(x, weight, empty(512, 7168))
+    for tile in w4a16._resources(x.device)[1]:
+        plan = w4a16.Plan(512, weight.shape, tile, 2, on_card=True, hopper=cards.is_hopper())
+        plan(x, weight, empty(512, 7168))
+
+
+@triton.jit
+def no_wait():
+    pass
 
 
 def launch_everything():
     """At the chapters' shapes, with every tile."""
-    launch_nvfp4(waits=True)
+    launch_nvfp4()
     q, keys = empty(4, 128, 32, 128), [empty(4, 128, 8, 128)] * 2
     lse, positions = empty(4, 32, 128, dtype=torch.float32), empty(4, 128, dtype=torch.long)
     rope.rope_each((q, keys[0]), positions, empty(64, dtype=torch.float32), 128)
@@ -97,7 +103,8 @@ if __name__ == "__main__":
 
     triton.JITFunction.run = compile_only
     if "--no-waits" in sys.argv:
-        launch_nvfp4(waits=False)
+        w4a16.kernels._finish_the_products = no_wait
+        launch_nvfp4()
     else:
         launch_everything()
     reached = "".join(kernel.src for kernel, _ in compiled)
