@@ -208,12 +208,12 @@ def flash_apply_rotary_emb():
 def flash_attn_func():
     def reference(q, k, v):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        scores = q @ k.mT / 8
+        scores = q @ k.mT / 128**0.5
         later = torch.ones_like(scores, dtype=torch.bool).triu(1)
         return (scores.masked_fill(later, -torch.inf).softmax(-1) @ v).transpose(1, 2)
 
     attend = flash("flash_attn_interface", "flash_attn_func")
-    cases = [tuple(values(2, n, 3, 64) for _ in "qkv") for n in (1, 37, 300)]
+    cases = [tuple(values(2, n, 3, 128) for _ in "qkv") for n in (2, 37, 300)]
     return Entry(lambda q, k, v: attend(q, k, v, causal=True), reference, cases)
 
 
