@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig
 
-from helpers import compare, machine
+from helpers import cards, compare, machine
 from helpers.checkpoints import fp4
 from helpers.systems.deepseek_v4 import w4a16
 from helpers.systems.eagle3 import attention as eagle3
@@ -41,6 +41,19 @@ def w4a16_without_the_wide_tile():
     with mock.patch.object(w4a16, "WIDE_TILE_BYTES", 2**30):
         y = w4a16.nvfp4_matmul(x, weight)
     return compare(y, x.double() @ weight.decode().double().T).rel_l2
+
+
+def w4a16_with_every_tile(columns, offset):
+    """All three sizes end within a tile. The hardware can copy only aligned rows of the weight."""
+    weight = fp4.encode(torch.randn(131, columns).cuda())
+    moved = weight.codes.new_empty(offset + weight.codes.numel())[offset:].view_as(weight.codes)
+    weight = fp4.NVFP4(moved.copy_(weight.codes), weight.scales, weight.global_scale)
+    x, errors = torch.randn(300, columns).cuda().bfloat16(), []
+    for tile in w4a16._resources(x.device)[1]:
+        y = x.new_full((300, 131), torch.nan)
+        w4a16.Plan(300, weight.shape, tile, 2, on_card=True, hopper=cards.is_hopper())(x, weight, y)
+        errors.append(compare(y, x.double() @ weight.decode().double().T).rel_l2)
+    return torch.tensor(errors).max().item()
 
 
 def stand_ins_against_causal_conv1d():
@@ -78,6 +91,9 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     cudnn, flash = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
     check("W4A16 without the wide tile", w4a16_without_the_wide_tile(), 2**-8)
+    for columns, offset in [(544, 0), (528, 0), (544, 2)]:
+        error = w4a16_with_every_tile(columns, offset)
+        check(f"W4A16's tiles at {columns} columns, {offset} bytes on", error, 2**-8)
     if machine.has("causal-conv1d"):
         check("the stand-in convolution", stand_ins_against_causal_conv1d(), 1e-5)
     if (machine.version("flash-attn") or "").endswith("+quick"):

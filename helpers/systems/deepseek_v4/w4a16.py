@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from helpers import cards
 from helpers.checkpoints.fp4 import NVFP4
 from helpers.interpreter import require_interpreter
-from helpers.performance.launcher import Launcher
+from helpers.performance.launcher import ALIGNMENT, Launcher
 from helpers.systems.deepseek_v4 import w4a16_kernels as kernels
 from helpers.systems.deepseek_v4.w4a16_tiles import (
     DEPTH,
@@ -94,7 +94,10 @@ class Plan:
         steps, size = triton.cdiv(columns, tile.depth), tokens * rows
         self.tokens, self.partial_shape = tokens, (pieces, tokens, rows)
         self.padded_shape = down * tile.tokens, steps * tile.depth
-        self.described_tile = [tile.tokens, tile.depth] if hopper and tile.regrouped else None
+        self.blocks = [[n, tile.depth] for n in tile.counts if n and hopper and tile.regrouped]
+        # The hardware copies only rows that begin at an aligned address.
+        aligned = columns // 2 % ALIGNMENT == 0
+        self.word_block = [tile.rows, tile.depth // 4] if self.blocks and aligned else None
         x_size = math.prod(self.padded_shape) if tile.regrouped else tokens * columns
         if max(x_size, rows * columns // 2, pieces * size) >= 2**31:
             raise ValueError(
@@ -106,12 +109,13 @@ class Plan:
 
         self.regroup = self.add_up = None
         if tile.regrouped:
-            each = 8 if on_card else tile.tokens  # the interpreter's time goes by the programs
+            # The interpreter's time goes by the number of programs.
+            each = 8 if on_card else math.gcd(*tile.counts)
             grid = down * tile.tokens // each, steps
             self.regroup = launcher(kernels.regroup, grid, tokens, columns, each, tile.depth)
         self.multiply = launcher(
             *(kernels.partial_sums, (pieces * across, down), tokens, pieces, rows, columns),
-            *(tile.tokens, tile.rows, tile.depth, tile.stages, tile.regrouped, on_card),
+            *(*tile.counts, tile.rows, tile.depth, tile.stages, tile.regrouped, on_card),
             num_warps=tile.warps,
         )
         if pieces > 1:
@@ -119,16 +123,17 @@ class Plan:
 
     def __call__(self, x: Tensor, weight: NVFP4, out: Tensor) -> None:
         """Fill `out`. It and `x` are contiguous."""
-        activations: Any = x
         if self.regroup:
-            activations = x.new_empty(self.padded_shape)
-            self.regroup(x, activations)
-        if self.described_tile:
-            activations = TensorDescriptor.from_tensor(activations, self.described_tile)
-        words = weight.codes.contiguous().view(torch.int16)
+            given, x = x, x.new_empty(self.padded_shape)
+            self.regroup(given, x)
+        sources: list[Any] = [TensorDescriptor.from_tensor(x, block) for block in self.blocks]
+        sources += [x] * (2 - len(sources))
+        words: Any = weight.codes.contiguous().view(torch.int16)
+        if self.word_block and words.data_ptr() % ALIGNMENT == 0:
+            words = TensorDescriptor.from_tensor(words, self.word_block)
         scales = weight.scales.contiguous().view(torch.uint8)
         sums = x.new_empty(self.partial_shape, dtype=torch.float32) if self.add_up else out
-        self.multiply(sums, activations, words, scales, weight.global_scale)
+        self.multiply(sums, *sources, words, scales, weight.global_scale)
         if self.add_up:
             self.add_up(sums, out)
 

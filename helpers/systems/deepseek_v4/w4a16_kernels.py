@@ -9,7 +9,8 @@ that decoding keeps up. Three things make it do so:
 - Decoding is a few integer instructions on two words at once, with no table.
 
 It is the activations that must be sorted into fours. Either each program sorts its own, or
-`regroup` sorts them once, and tensor cores read them as they arrive.
+`regroup` sorts them once, and tensor cores read them as they arrive. Since `regroup` can give them
+any order, it picks the one that leaves each thread the fewest scales to decode.
 
 On Hopper, each kernel is launched while the one before it is still ending, so it begins by waiting
 for that one's results.
@@ -25,17 +26,17 @@ SHORTFALL = tl.constexpr(256)  # decoded weights are this many times too small
 @triton.jit
 def _decode(words: tl.tensor, scales: tl.tensor) -> tuple[tl.tensor, ...]:
     """The four codes of each word, times `scales` and 2**-126, as four BF16 tiles."""
-    # One multiplication copies a code to two places. The mask then keeps the sign from one copy
-    # and the other three bits from the second, just where BF16 has its sign and lowest exponents.
+    # A code's sign belongs in BF16's bit 15, and its other three bits in 8 to 6. So take two codes'
+    # signs from one shift of the word, and their other bits from a shift that is 6 places lower.
+    # `lop3` with 0xE4 chooses between its first two operands, bit by bit, as the third one says.
     return tl.inline_asm_elementwise(
         """{
-        .reg .b32 a, b, c, d, high, zero;
+        .reg .b32 a, b, c, d, zero;
         mov.b32 zero, 0x80008000;
-        shr.u32 high, $4, 8;
-        and.b32 a, $4,   0x000F000F;  mul.lo.u32 a, a, 0x1040;  and.b32 a, a, 0x81C081C0;
-        and.b32 b, $4,   0x00F000F0;  mul.lo.u32 b, b, 0x0104;  and.b32 b, b, 0x81C081C0;
-        and.b32 c, high, 0x000F000F;  mul.lo.u32 c, c, 0x1040;  and.b32 c, c, 0x81C081C0;
-        and.b32 d, high, 0x00F000F0;  mul.lo.u32 d, d, 0x0104;  and.b32 d, d, 0x81C081C0;
+        shl.b32 a, $4, 8;  shl.b32 b, $4, 2;  lop3.b32 b,  a, b, 0x88008800, 0xE4;
+                           shr.u32 d, $4, 6;  lop3.b32 d, $4, d, 0x88008800, 0xE4;
+        shl.b32 a, b, 4;  and.b32 a, a, 0x81C081C0;  and.b32 b, b, 0x81C081C0;
+        shl.b32 c, d, 4;  and.b32 c, c, 0x81C081C0;  and.b32 d, d, 0x81C081C0;
         fma.rn.bf16x2 a, a, $5, zero;  fma.rn.bf16x2 b, b, $5, zero;
         fma.rn.bf16x2 c, c, $5, zero;  fma.rn.bf16x2 d, d, $5, zero;
         mov.b32 $0, a;  mov.b32 $1, b;  mov.b32 $2, c;  mov.b32 $3, d;
@@ -51,8 +52,10 @@ def _decode(words: tl.tensor, scales: tl.tensor) -> tuple[tl.tensor, ...]:
 @triton.jit
 def _decode_one(words: tl.tensor, scales: tl.tensor, which: tl.constexpr) -> tl.tensor:
     """The same trick without assembly, for the interpreter. Float32 is BF16 with 16 more bits."""
-    code = (words.to(tl.int32) >> (4 * which)) & 0xF
-    return (((code * 0x1040) & 0x81C0) << 16).to(tl.float32, bitcast=True) * scales
+    moved = words.to(tl.int32) << (8 if which < 2 else 0)
+    two = (moved & 0x8800) | ((moved >> 6) & ~0x8800)
+    one = (two << (0 if which % 2 else 4)) & 0x81C0
+    return (one << 16).to(tl.float32, bitcast=True) * scales
 
 
 @triton.jit
@@ -65,6 +68,17 @@ def _finish_the_products() -> None:
     """
     wait: tl.constexpr = "wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;"
     tl.inline_asm_elementwise(wait, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _dealt(tile: tl.tensor) -> tl.tensor:
+    """Take two columns from each quarter of a tile in turn.
+
+    Tensor cores deal a row to four threads in that way. So each thread gets one quarter of the row
+    as it lay in memory: whole blocks, whose scales no other thread has to decode too.
+    """
+    quarters = tile.reshape(tile.shape[0], 4, tile.shape[1] // 8, 2)
+    return quarters.permute(0, 2, 1, 3).reshape(tile.shape)
 
 
 @triton.jit
@@ -96,14 +110,37 @@ def regroup(
     at += tl.arange(0, DEPTH // 4)[None, :]
     fours = _in_fours(x)
     for which in tl.static_range(4):
-        tl.store(at + which * (DEPTH // 4), fours[which])
+        tl.store(at + which * (DEPTH // 4), _dealt(fours[which]))
+
+
+@triton.jit
+def _regrouped(
+    source: tl.tensor,
+    first: tl.tensor,
+    step: tl.tensor,
+    TOKENS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> tl.tensor:
+    """A step's sorted activations for the tokens from `first` on, as [depth, tokens].
+
+    On Hopper the source is a tensor descriptor, and the hardware copies them. For older cards
+    Triton would imitate that one number at a time.
+    """
+    if isinstance(source, tl.tensor_descriptor):
+        x = source.load([first, step * DEPTH])
+    else:
+        token = first + tl.arange(0, TOKENS)[:, None]
+        x = tl.load(source + (token * STEPS + step) * DEPTH + tl.arange(0, DEPTH)[None, :])
+    return tl.trans(x)
 
 
 @triton.jit(do_not_specialize=["tokens", "pieces"])
 def partial_sums(
     out_ptr: tl.tensor,
-    activations: tl.tensor,
-    words_ptr: tl.tensor,
+    source: tl.tensor,
+    more_source: tl.tensor,
+    weight: tl.tensor,
     scales_ptr: tl.tensor,
     global_scale_ptr: tl.tensor,
     tokens: tl.tensor,
@@ -111,6 +148,7 @@ def partial_sums(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TOKENS_EACH: tl.constexpr,
+    MORE_TOKENS: tl.constexpr,
     ROWS_EACH: tl.constexpr,
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
@@ -120,36 +158,46 @@ def partial_sums(
 ) -> None:
     """One piece of the sums for a tile of rows and tokens. `out` is [pieces, tokens, rows].
 
-    On Hopper, regrouped activations come as a tensor descriptor, and the hardware copies them. For
-    older cards Triton would imitate that one number at a time.
+    Triton's sizes are powers of two, so a tile of 160 tokens is one of 128 and 32 more, which share
+    the decoded weights. Each has its own source of activations. `weight` is the words, as a pointer
+    or a tensor descriptor.
     """
     if HOPPER:
         gdc_wait()
     piece = tl.program_id(0) % pieces
-    row = tl.program_id(0) // pieces * ROWS_EACH + tl.arange(0, ROWS_EACH)[:, None]
-    token = tl.program_id(1) * TOKENS_EACH + tl.arange(0, TOKENS_EACH)
+    top = tl.program_id(0) // pieces * ROWS_EACH
+    row = top + tl.arange(0, ROWS_EACH)[:, None]
+    first = tl.program_id(1) * (TOKENS_EACH + MORE_TOKENS)
+    token = first + tl.arange(0, TOKENS_EACH)
     read_row = row if ROWS % ROWS_EACH == 0 else tl.minimum(row, ROWS - 1)
-    words_ptr += read_row * (COLUMNS // 4)
     scales_ptr += read_row * (COLUMNS // 16)
     WHOLE: tl.constexpr = COLUMNS % DEPTH == 0
     STEPS: tl.constexpr = (COLUMNS + DEPTH - 1) // DEPTH
     total = tl.zeros((ROWS_EACH, TOKENS_EACH), tl.float32)
+    if MORE_TOKENS:
+        more = tl.zeros((ROWS_EACH, MORE_TOKENS), tl.float32)
     # If the loop might be skipped, ptxas waits for each tensor-core instruction before the next.
     tl.assume(piece < STEPS)
     for step in tl.range(piece, STEPS, pieces, num_stages=STAGES):
         word = step * (DEPTH // 4) + tl.arange(0, DEPTH // 4)[None, :]
         block = step * (DEPTH // 16) + tl.arange(0, DEPTH // 16)[None, :]
         column = step * DEPTH + tl.arange(0, DEPTH)[None, :]
-        words = tl.load(words_ptr + word, (word < COLUMNS // 4) | WHOLE, 0)
+        if isinstance(weight, tl.tensor_descriptor):
+            words = weight.load([top, step * (DEPTH // 4)])
+        else:
+            at = weight + read_row * (COLUMNS // 4) + word
+            words = tl.load(at, (word < COLUMNS // 4) | WHOLE, 0)
         bits = tl.load(scales_ptr + block, (block < COLUMNS // 16) | WHOLE, 0)
         if not REGROUPED:
             live = (token[:, None] < tokens) & ((column < COLUMNS) | WHOLE)
-            x = tl.load(activations + token[:, None] * COLUMNS + column, live, 0.0)
+            x = tl.load(source + token[:, None] * COLUMNS + column, live, 0.0)
 
         # E4M3 bits moved into a float16 read as 2**-8 of their value. 2**126 makes up for _decode.
         scales = (bits.to(tl.uint16) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**126
         scales = tl.broadcast_to(scales[:, :, None], (ROWS_EACH, DEPTH // 16, 4))
         scales = scales.reshape(ROWS_EACH, DEPTH // 4)
+        if REGROUPED:
+            words, scales = _dealt(words), _dealt(scales)
         if HOPPER and REGROUPED:  # with four products in a step, Triton waits by itself
             _finish_the_products()
         if ASSEMBLY:
@@ -158,21 +206,27 @@ def partial_sums(
             w0, w1 = _decode_one(words, scales, 0), _decode_one(words, scales, 1)
             w2, w3 = _decode_one(words, scales, 2), _decode_one(words, scales, 3)
         if REGROUPED:  # side by side, the four tiles are still in the same threads
-            if HOPPER:
-                x = activations.load([tl.program_id(1) * TOKENS_EACH, step * DEPTH])
-            else:
-                x = tl.load(activations + token[:, None] * STEPS * DEPTH + column)
+            x = _regrouped(source, first, step, TOKENS_EACH, DEPTH, STEPS)
+            if MORE_TOKENS:
+                after = first + TOKENS_EACH
+                y = _regrouped(more_source, after, step, MORE_TOKENS, DEPTH, STEPS)
             weights = tl.join(tl.join(w0, w2), tl.join(w1, w3)).permute(0, 2, 3, 1)
-            total = tl.dot(weights.reshape(ROWS_EACH, DEPTH), tl.trans(x), total)
+            weights = weights.reshape(ROWS_EACH, DEPTH)
+            total = tl.dot(weights, x, total)
+            if MORE_TOKENS:
+                more = tl.dot(weights, y, more)
         else:
             x0, x1, x2, x3 = _in_fours(x)
             total = tl.dot(w0, tl.trans(x0), total)
             total = tl.dot(w1, tl.trans(x1), total)
             total = tl.dot(w2, tl.trans(x2), total)
             total = tl.dot(w3, tl.trans(x3), total)
-    total *= SHORTFALL * tl.load(global_scale_ptr)
-    place = (piece * tokens + token[None, :]) * ROWS + row
-    tl.store(out_ptr + place, total, (token[None, :] < tokens) & (row < ROWS))
+    scale = SHORTFALL * tl.load(global_scale_ptr)
+    out_ptr += piece * tokens * ROWS + row
+    tl.store(out_ptr + token[None, :] * ROWS, total * scale, (token < tokens) & (row < ROWS))
+    if MORE_TOKENS:
+        token = first + TOKENS_EACH + tl.arange(0, MORE_TOKENS)
+        tl.store(out_ptr + token[None, :] * ROWS, more * scale, (token < tokens) & (row < ROWS))
 
 
 @triton.jit

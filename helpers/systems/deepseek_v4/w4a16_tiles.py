@@ -28,6 +28,12 @@ class Tile(NamedTuple):
     regrouped: bool = False  # a kernel of its own sorts the activations first
     pace: float = 1.0  # nanoseconds of a busy multiprocessor for one column
 
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The tokens as a power of two and the rest, which is another or 0."""
+        first = 2 ** (self.tokens.bit_length() - 1)
+        return first, self.tokens - first
+
 
 class Product(NamedTuple):
     """The sizes of a product, and the multiprocessors that share it."""
@@ -40,14 +46,18 @@ class Product(NamedTuple):
 
 # The paces and the costs above are fitted to Hopper cards' times, at three shapes of the weight.
 TILES = (
-    Tile(8, 64, 2, 6, pace=1.5),
-    Tile(16, 128, 4, 3, pace=3.2),
+    Tile(8, 64, 2, 6, pace=1.0),
+    Tile(16, 128, 4, 2, pace=3.2),
     Tile(32, 128, 4, 2, regrouped=True, pace=3.5),
     Tile(64, 64, 4, 3, depth=128, regrouped=True, pace=2.3),
     Tile(128, 64, 4, 2, depth=128, regrouped=True, pace=3.4),
 )
 # For data-centre cards. RTX 30, 40 and 50 cards give a program only 99 KiB of shared memory.
-WIDE_TILES = (Tile(256, 128, 8, 1, depth=128, regrouped=True, pace=10.8),)
+WIDE_TILES = (
+    Tile(160, 64, 4, 1, depth=128, regrouped=True, pace=5.5),
+    Tile(160, 128, 8, 1, depth=128, regrouped=True, pace=9.2),
+    Tile(256, 128, 8, 1, depth=128, regrouped=True, pace=10.8),
+)
 WIDE_TILE_BYTES = 160 * 1024
 
 
