@@ -35,7 +35,7 @@ def eagle3_on(backend, dim, lengths=(131, 60)):
     return max(compare(*pair).rel_l2 for pair in zip(*both, strict=True))
 
 
-def w4a16_without_the_wide_tile():
+def w4a16_without_the_wide_tiles():
     weight, x = fp4.encode(torch.randn(1000, 4096).cuda()), torch.randn(270, 4096).cuda().bfloat16()
     w4a16._plans_for.cache_clear()
     with mock.patch.object(w4a16, "WIDE_TILE_BYTES", 2**30):
@@ -90,7 +90,7 @@ def check(name, error, limit):
 if __name__ == "__main__":
     torch.manual_seed(0)
     cudnn, flash = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
-    check("W4A16 without the wide tile", w4a16_without_the_wide_tile(), 2**-8)
+    check("W4A16 without the wide tiles", w4a16_without_the_wide_tiles(), 2**-8)
     for columns, offset in [(544, 0), (528, 0), (544, 2)]:
         error = w4a16_with_every_tile(columns, offset)
         check(f"W4A16's tiles at {columns} columns, {offset} bytes on", error, 2**-8)
