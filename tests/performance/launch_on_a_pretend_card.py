@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from helpers.performance.launcher import Launcher
 
@@ -33,6 +34,12 @@ def record(*arguments):
 def scale(x_ptr, out_ptrs, size, factor, BLOCK: tl.constexpr):
     index = tl.arange(0, BLOCK)
     tl.store(out_ptrs[1] + index, tl.load(x_ptr + index, index < size) * factor, index < size)
+
+
+@triton.jit
+def copy(out_ptr, source):
+    block = source.load([0])
+    tl.store(out_ptr + tl.arange(0, block.shape[0]), block)
 
 
 if __name__ == "__main__":
@@ -60,4 +67,8 @@ if __name__ == "__main__":
     ours, slow, seen = seen, list(looked_up), []
     for stream, tensors in enumerate(calls):  # noqa: B007
         scale[3, 2](*tensors, 48, 0.5, 64, num_warps=2)
-    print(json.dumps({"ours": ours, "Triton's": seen, "looked up": slow}))
+    found, seen = {"ours": ours, "Triton's": seen, "looked up": slow}, []
+    copier = Launcher(copy, (1,))
+    for source, size in [(b, 16), (b, 32), (b.half(), 16), (b[32:], 16)]:
+        copier(a, TensorDescriptor.from_tensor(source, [size]))
+    print(json.dumps(found | {"described": seen}))
