@@ -10,7 +10,7 @@ that decoding keeps up. Three things make it do so:
 
 It is the activations that must be sorted into fours. Either each program sorts its own, or
 `regroup` sorts them once, and tensor cores read them as they arrive. Since `regroup` can give them
-any order, it picks the one that leaves each thread the fewest scales to decode.
+any order, it picks the one that leaves each of Hopper's threads the fewest scales to decode.
 
 On Hopper, each kernel is launched while the one before it is still ending, so it begins by waiting
 for that one's results.
@@ -74,8 +74,9 @@ def _finish_the_products() -> None:
 def _dealt(tile: tl.tensor) -> tl.tensor:
     """Take two columns from each quarter of a tile in turn.
 
-    Tensor cores deal a row to four threads in that way. So each thread gets one quarter of the row
-    as it lay in memory: whole blocks, whose scales no other thread has to decode too.
+    Hopper deals a row to four threads in that way. So each thread gets one quarter of the row as it
+    lay in memory: whole blocks, whose scales no other thread has to decode too. On Ampere, Triton
+    deals four columns at a time, and this order doubles the scales that a thread decodes.
     """
     quarters = tile.reshape(tile.shape[0], 4, tile.shape[1] // 8, 2)
     return quarters.permute(0, 2, 1, 3).reshape(tile.shape)
