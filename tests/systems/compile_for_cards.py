@@ -52,10 +52,10 @@ def launch_everything():
     launch_nvfp4()
     q, keys = empty(4, 128, 32, 128), [empty(4, 128, 8, 128)] * 2
     lse, positions = empty(4, 32, 128, dtype=torch.float32), empty(4, 128, dtype=torch.long)
-    rope.rope_each((q, keys[0]), positions, empty(64, dtype=torch.float32), 128)
+    rope.turn((q, keys[0]), positions, empty(64, dtype=torch.float32), 128, 1.0)
     for steps in (1, 2):  # the first step takes another branch; later ones repeat one body
         diagonals.merge(q, keys[:steps], keys[:steps], q, lse, empty(4, dtype=torch.long))
-    diagonals.backward(q, keys, keys, q, lse, q, q)
+    diagonals.add_gradients(q, keys, keys, q, lse, q, q, keys, empty(2, 2, 4, 128, 8, 128))
     packing, live = ragged.packing_for([9, 3], 512, 128, q.device), empty(2, dtype=torch.long)
     packing.unpack(packing.pack(empty(2, 512, 4096), live), live)
     packing.pack(empty(2, 512, 1, dtype=torch.long), live)

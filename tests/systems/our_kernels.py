@@ -9,7 +9,8 @@ from helpers.systems.batch_invariance.product import linear
 from helpers.systems.batch_invariance.row_mean import row_mean
 from helpers.systems.deepseek_v4 import fp8
 from helpers.systems.deepseek_v4.w4a16 import nvfp4_matmul
-from helpers.systems.eagle3 import attention, dense_oracle
+from helpers.systems.eagle3 import dense_oracle
+from helpers.systems.eagle3.attend import Step, attend
 from helpers.systems.eagle3.ragged import packing_for
 from helpers.systems.eagle3.rope import rope
 from helpers.systems.mamba2 import layer_oracle, library
@@ -66,12 +67,19 @@ def eagle3_attention(device):
         scores = scores.masked_fill(~mask, -torch.inf)
         return (scores.softmax(-1) @ v).transpose(1, 2) * alive[..., None, None]
 
+    def second_step(q, alive, k0, k1, v0, v1):
+        unturned = (
+            alive.new_zeros(alive.shape, dtype=torch.long),
+            torch.ones(dim // 2, device=device),
+        )
+        return attend(q, k1, v1, Step(*unturned, alive, 128, None), [[k0], [v0]])
+
     batch, kv_heads, dim = (2, 2, 64) if device == "cuda" else (1, 1, 8)
     mask, live = dense_oracle.mask(128, 1).to(device), torch.tensor([100, 128], device=device)
     q = values(device, batch, 128, 2 * kv_heads, dim, trained=True)
     cached = [values(device, batch, 128, kv_heads, dim, trained=True) for _ in range(4)]
     cases = [(q, torch.arange(128, device=device) < live[:batch, None], *cached)]
-    return lambda q, alive, *rest: attention._Attend.apply(q, alive, None, *rest), reference, cases
+    return second_step, reference, cases
 
 
 def eagle3_packing(device):

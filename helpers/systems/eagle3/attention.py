@@ -3,17 +3,15 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from helpers import cards
 from helpers.interpreter import require_interpreter
-from helpers.systems.eagle3 import diagonals
+from helpers.systems.eagle3.attend import Keys, Step, attend
 from helpers.systems.eagle3.ragged import Packing, packing_for
-from helpers.systems.eagle3.rope import rope_each
-from helpers.systems.eagle3.triangle import aten, causal, causal_each
+from helpers.systems.eagle3.triangle import aten, causal
 
 __all__ = ["BUCKET", "Eagle3Attention", "aten", "causal"]
 
@@ -102,58 +100,15 @@ class Eagle3Attention(nn.Module):
     ) -> Float[Tensor, "batch padded hidden"]:
         if self.frequencies.device != x.device:
             self.frequencies = self.frequencies.to(x.device)
-        projections, length = (self.q_proj, self.k_proj, self.v_proj), x.shape[1]
+        projections = self.q_proj, self.k_proj, self.v_proj
         q, k, v = (torch.unflatten(p(x), -1, (-1, self.head_dim)) for p in projections)
         if q.dtype not in ((torch.bfloat16, torch.float16) if q.is_cuda else (torch.float32,)):
             raise ValueError(f"it takes 16-bit floats on a GPU and float32 on a CPU, not {q.dtype}")
-        q, k = rope_each((q, k), positions, self.frequencies, padded)
-        v = v if padded == length else F.pad(v, (0, 0, 0, 0, 0, padded - length))
-        cache[0], cache[1] = _Keys([*cache[0], k], packing), [*cache[1], v]
         alive = x.new_ones(x.shape[:2]) if alive is None else alive
-        return self.o_proj(self._attend(q, alive, packing, cache[0], cache[1]).flatten(2))
+        step = Step(positions, self.frequencies, alive, padded, packing)
+        return self.o_proj(self._attend(q, k, v, step, cache).flatten(2))
 
-    def _attend(
-        self, q: Tensor, alive: Tensor, packing: Any, keys: list[Tensor], values: list[Tensor]
-    ) -> Tensor:
-        return _Attend.apply(q, alive, packing, *keys, *values)
-
-
-class _Keys(list[Tensor]):
-    """The keys of each step so far, and how their tokens are laid out."""
-
-    def __init__(self, keys: list[Tensor], packing: Packing | None) -> None:
-        super().__init__(keys)
-        self.packing = packing
-
-
-class _Attend(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, alive: Tensor, packing: Any, *cached: Tensor) -> Tensor:
-        q, cached = _dense(q), tuple(map(_dense, cached))
-        keys, values = cached[: len(cached) // 2], cached[len(cached) // 2 :]
-        out, lse, ctx.causal_backward = causal_each(q, keys[0], values[0], packing)
-        # This overwrites out and lse, so it is the merged ones that are saved.
-        diagonals.merge_where(q, keys, values, out, lse, alive)
-        ctx.save_for_backward(q, out, lse, *cached)
-        return out
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, out, lse, *cached = ctx.saved_tensors
-        (k, *keys), (v, *values) = cached[: len(cached) // 2], cached[len(cached) // 2 :]
-        d_out = _dense(d_out)
-        # Given the merged out and lse, the causal backward gives the first step's true share.
-        d_q, d_k, d_v = ctx.causal_backward(d_out, q, k, v, out, lse)
-        d_keys, d_values = diagonals.backward(q, keys, values, out, lse, d_out, d_q)
-        return d_q, None, None, d_k, *d_keys, d_v, *d_values
-
-
-def _dense(x: Tensor) -> Tensor:
-    """The diagonals' kernels take no strides, and the fused ones load 16 bytes at a time."""
-    return (
-        x.contiguous() if x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
-    )
+    _attend = staticmethod(attend)
 
 
 def _packing_for(mask: Tensor | None, device: torch.device) -> Packing | None:
@@ -166,7 +121,7 @@ def _packing_for(mask: Tensor | None, device: torch.device) -> Packing | None:
 
 
 def _packing_of(keys: list[Tensor], batch: int, length: int, padded: int) -> Packing | None:
-    packing = keys.packing if isinstance(keys, _Keys) else None
+    packing = keys.packing if isinstance(keys, Keys) else None
     held = (len(packing.rooms), packing.length) if packing else keys[0].shape[:2]
     if held != (batch, length if packing else padded):
         raise ValueError("cache_hidden is from another batch; start each batch with [[], []]")

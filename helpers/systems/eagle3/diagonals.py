@@ -58,10 +58,28 @@ def backward(
     """Add these keys' share to `d_q`, and return their gradients and the values'."""
     if not keys:
         return (), ()
-    d_keys, d_values = (tuple(map(torch.empty_like, tensors)) for tensors in (keys, values))
+    sums = q.new_zeros(1 + len(keys), 2, *keys[0].shape)  # the first pair is the triangle's
+    add_gradients(q, [keys[0], *keys], [values[0], *values], out, lse, d_out, d_q, (), sums)
+    return sums[1:, 0].unbind(), sums[1:, 1].unbind()
+
+
+def add_gradients(
+    q: Tensor,
+    keys: Sequence[Tensor],
+    values: Sequence[Tensor],
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_q: Tensor,
+    d_first: Sequence[Tensor],
+    sums: Tensor,
+) -> None:
+    """Add the share of steps 1 onward to `d_q` and `sums`, and the triangle's `d_first` to `sums`.
+
+    `sums` is [steps, 2, batch, length, kv_heads, dim]: each step's keys, and then its values.
+    """
     launch = _launcher(q.shape, keys[0].shape[2], len(keys), q.is_cuda)
-    launch(q, tuple(keys), tuple(values), out, lse, d_out, d_q, d_keys, d_values)
-    return d_keys, d_values
+    launch(q, tuple(keys), tuple(values), out, lse, d_out, d_q, tuple(d_first), sums)
 
 
 @lru_cache(maxsize=1024)
@@ -154,8 +172,8 @@ def _backward(
     lse_ptr: tl.tensor,
     d_out_ptr: tl.tensor,
     d_q_ptr: tl.tensor,
-    d_key_ptrs: tl.tuple,
-    d_value_ptrs: tl.tuple,
+    d_first_ptrs: tl.tuple,
+    sums_ptr: tl.tensor,
     length: tl.tensor,
     scale: tl.tensor,
     STEPS: tl.constexpr,
@@ -169,20 +187,28 @@ def _backward(
     _, at_q, at_kv, at_lse, member, channel = _places(
         length, KV_HEADS, GROUP, DIM, GROUP_UP, DIM_UP, TOKENS
     )
-    q = tl.load(q_ptr + at_q, member & channel, 0.0).to(tl.float32)
-    d_out = tl.load(d_out_ptr + at_q, member & channel, 0.0).to(tl.float32)
-    d_q = tl.load(d_q_ptr + at_q, member & channel, 0.0).to(tl.float32)
-    lse = tl.load(lse_ptr + at_lse, member, DEAD)
-    out = tl.load(out_ptr + at_q, member & channel, 0.0).to(tl.float32)
-    mean = tl.sum(d_out * out, axis=2, keep_dims=True)
-    for step in tl.static_range(STEPS):
-        k = tl.load(key_ptrs[step] + at_kv, channel, 0.0).to(tl.float32)
-        v = tl.load(value_ptrs[step] + at_kv, channel, 0.0).to(tl.float32)
-        weight = tl.exp(tl.sum(q * k, axis=2, keep_dims=True) * scale - lse)
-        d_score = weight * (tl.sum(d_out * v, axis=2, keep_dims=True) - mean) * scale
-        d_q += d_score * k
-        tl.store(d_key_ptrs[step] + at_kv, tl.sum(d_score * q, axis=0, keep_dims=True), channel)
-        tl.store(
-            d_value_ptrs[step] + at_kv, tl.sum(weight * d_out, axis=0, keep_dims=True), channel
-        )
-    tl.store(d_q_ptr + at_q, d_q, member & channel)
+    sums, each = sums_ptr + at_kv, tl.num_programs(1).to(tl.int64) * length * KV_HEADS * DIM
+    for n in tl.static_range(len(d_first_ptrs)):
+        _add(sums + n * each, tl.load(d_first_ptrs[n] + at_kv, channel), channel)
+    if STEPS > 1:
+        q = tl.load(q_ptr + at_q, member & channel, 0.0).to(tl.float32)
+        d_out = tl.load(d_out_ptr + at_q, member & channel, 0.0).to(tl.float32)
+        d_q = tl.load(d_q_ptr + at_q, member & channel, 0.0).to(tl.float32)
+        lse = tl.load(lse_ptr + at_lse, member, DEAD)
+        out = tl.load(out_ptr + at_q, member & channel, 0.0).to(tl.float32)
+        mean = tl.sum(d_out * out, axis=2, keep_dims=True)
+        for step in tl.static_range(1, STEPS):
+            k = tl.load(key_ptrs[step] + at_kv, channel, 0.0).to(tl.float32)
+            v = tl.load(value_ptrs[step] + at_kv, channel, 0.0).to(tl.float32)
+            weight = tl.exp(tl.sum(q * k, axis=2, keep_dims=True) * scale - lse)
+            d_score = weight * (tl.sum(d_out * v, axis=2, keep_dims=True) - mean) * scale
+            d_q += d_score * k
+            sums += 2 * each
+            _add(sums, tl.sum(d_score * q, axis=0, keep_dims=True), channel)
+            _add(sums + each, tl.sum(weight * d_out, axis=0, keep_dims=True), channel)
+        tl.store(d_q_ptr + at_q, d_q, member & channel)
+
+
+@triton.jit
+def _add(at: tl.tensor, more: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(at, tl.load(at, mask).to(tl.float32) + more.to(tl.float32), mask)

@@ -19,35 +19,29 @@ def rope(
     padded: int,
 ) -> Float[Tensor, "batch padded heads dim"]:
     """Turn channels i and i + dim/2 through position x frequency. Rows past `length` are zero."""
-    return rope_each((x,), positions, frequencies, padded)[0]
-
-
-def rope_each(
-    tensors: tuple[Tensor, ...], positions: Tensor, frequencies: Tensor, padded: int
-) -> tuple[Tensor, ...]:
-    """`rope` of several tensors that differ only in their number of heads, in one launch."""
-    return _Rope.apply(positions, frequencies.contiguous(), padded, *tensors)
+    return _Rope.apply(x, positions, frequencies.contiguous(), padded)
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, positions: Tensor, frequencies: Tensor, padded: int, *xs: Tensor) -> Any:
+    def forward(ctx: Any, x: Tensor, positions: Tensor, frequencies: Tensor, padded: int) -> Tensor:
         ctx.save_for_backward(positions, frequencies)
-        return _launch(xs, positions, frequencies, padded, 1.0)
+        return turn((x,), positions, frequencies, padded, 1.0)[0]
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         positions, frequencies = ctx.saved_tensors
-        return None, None, None, *_launch(grads, positions, frequencies, positions.shape[1], -1.0)
+        return *turn((grad,), positions, frequencies, positions.shape[1], -1.0), None, None, None
 
 
-def _launch(
+def turn(
     xs: tuple[Tensor, ...], positions: Tensor, frequencies: Tensor, rows: int, sign: float
 ) -> tuple[Tensor, ...]:
+    """Turn tensors that differ only in their heads, forward or back, in one launch. No gradient."""
     shapes = tuple([x.shape for x in xs])
     outs = tuple([x.new_empty(s[0], rows, s[2], s[3]) for x, s in zip(xs, shapes, strict=True)])
-    turn = _launcher(shapes, rows, positions.shape[1], positions.stride(), sign, xs[0].is_cuda)
-    turn(positions, frequencies, tuple([x.contiguous() for x in xs]), outs)
+    launch = _launcher(shapes, rows, positions.shape[1], positions.stride(), sign, xs[0].is_cuda)
+    launch(positions, frequencies, tuple([x.contiguous() for x in xs]), outs)
     return outs
 
 

@@ -115,6 +115,47 @@ def test_the_mask_and_positions_may_have_any_type_and_layout(dtype, real):
         assert torch.equal(layer(x, caches[1], mask.to(dtype), ids), plain)
 
 
+def copied(cache):
+    cache[:] = map(list, cache)
+
+
+def first_key_detached(cache):
+    cache[0][0] = cache[0][0].detach()
+
+
+@pytest.mark.parametrize("between", [lambda cache: None, copied, first_key_detached])
+def test_gradients_follow_what_the_caller_does_with_the_cache(between):
+    """The loss skips a step, uses a cached key and value, and is differentiated twice."""
+    from specforge.modeling.draft import llama3_eagle
+
+    theirs, ours = llama3_eagle.LlamaAttention(config()), Eagle3Attention(config())
+    ours.load_state_dict(theirs.state_dict())
+    inputs, ids = torch.randn(3, 1, 9, 24, requires_grad=True), torch.arange(9)[None]
+    dense = llama3_eagle.prepare_decoder_attention_mask(None, (1, 9), inputs[0], 0)
+
+    def gradients(layer, mask, copies):
+        cache, outputs = [[], []], []
+        for x in inputs:
+            outputs.append(layer(x, cache, mask, ids))
+            between(cache)
+        cached = (cache[0][1].square().sum() + cache[1][1].square().sum()) / copies
+        loss, leaves = outputs[0].sum() + outputs[2].sum() + cached, [inputs, *layer.parameters()]
+        return [torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2)]
+
+    with torch.compiler.set_stance("force_eager"):  # it caches a copy for each head of a group
+        assert compare(gradients(ours, None, 1), gradients(theirs, dense, 2)).rel_l2 < 1e-5
+
+
+def test_the_diagonals_backward_gives_each_keys_gradient():
+    q, k, v = (x.requires_grad_() for x in torch.randn(3, 1, 128, 1, 8))
+    first, pull = torch.randn(2, 1, 128, 1, 8)  # the triangle's output; its log-sum-exp is 0
+    score = (q * k).sum(dim=-1, keepdim=True) / 8**0.5
+    out, lse = first.lerp(v, score.sigmoid()), torch.nn.functional.softplus(score).view(1, 1, 128)
+    d_q = torch.zeros_like(q)
+    (d_k,), (d_v,) = diagonals.backward(q, [k], [v], out, lse, pull, d_q)
+    assert compare((d_q, d_k, d_v), torch.autograd.grad(out, (q, k, v), pull)).rel_l2 < 1e-5
+
+
 def test_the_merge_takes_a_count_of_live_rows():
     q, out, lse = torch.randn(2, 128, 1, 8), torch.ones(2, 128, 1, 8), torch.zeros(2, 1, 128)
     diagonals.merge(q, [q], [q], out, lse, torch.tensor([128, 5]))
