@@ -9,8 +9,10 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import LlamaConfig
 
 from helpers import check_kernel
+from helpers.systems.eagle3.attention import Eagle3Attention
 from tests.checks.kernels import rms_norm
 from tests.systems.our_kernels import OURS
 
@@ -33,6 +35,15 @@ def test_our_kernels(make):
     report = check_kernel(*make("cuda"))
     print(report)
     report.assert_ok(require=["layout", "reads-out-of-bounds", "graph-replay"])
+
+
+def test_eagle3_trains_after_a_first_call_in_inference_mode():
+    layer = Eagle3Attention(LlamaConfig(hidden_size=128, num_attention_heads=2)).cuda().bfloat16()
+    x = torch.randn(1, 9, 256).cuda().bfloat16()
+    with torch.inference_mode():
+        layer(x)
+    layer(x).sum().backward()
+    assert layer.q_proj.weight.grad.any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -91,6 +102,7 @@ def test_a_fault_on_the_gpu_is_a_finding_and_no_refusal():
     script = """
 import torch
 from helpers import check_kernel
+from helpers.systems.eagle3.attention import Eagle3Attention
 def kernel(x):
     return x[torch.arange(8, device="cuda") + (0 if x.is_contiguous() else 99)]
 print(*check_kernel(kernel, torch.clone, [(torch.randn(8, device="cuda"),)]).findings)

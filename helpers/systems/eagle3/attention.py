@@ -99,7 +99,8 @@ class Eagle3Attention(nn.Module):
         cache: list[list[Tensor]],
     ) -> Float[Tensor, "batch padded hidden"]:
         if self.frequencies.device != x.device:
-            self.frequencies = self.frequencies.to(x.device)
+            with torch.inference_mode(False):  # training may follow, and must save them
+                self.frequencies = self.frequencies.to(x.device)
         projections = self.q_proj, self.k_proj, self.v_proj
         q, k, v = (torch.unflatten(p(x), -1, (-1, self.head_dim)) for p in projections)
         if q.dtype not in ((torch.bfloat16, torch.float16) if q.is_cuda else (torch.float32,)):
