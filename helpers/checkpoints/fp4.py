@@ -34,7 +34,8 @@ class NVFP4:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.codes), 2 * self.codes.shape[1]
+        rows, pairs = self.codes.shape
+        return rows, 2 * pairs
 
     def to(self, device: str | torch.device) -> Self:
         return type(self)(*(t.to(device) for t in (self.codes, self.scales, self.global_scale)))

@@ -1,19 +1,21 @@
 """Launch a Triton kernel again without looking it up again.
 
 `kernel[grid](...)` examines every argument at every call, to find the compiled version that suits
-them. For a kernel of some microseconds that takes the host longer than the work takes the GPU.
+them. It then asks the driver about each address, and describes the launch for any profiler. For a
+kernel of some microseconds that takes the host longer than the work takes the GPU.
 """
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from triton import knobs
+from triton.runtime import driver
 
 # In bytes. Triton compiles one version for addresses that are multiples of it, and one for others.
 ALIGNMENT = 16
-
-Tensors = Tensor | tuple[Tensor, ...]
+NO_HOOKS = None, None, None  # the launch's description, and what to call before and after it
 
 
 class Launcher:
@@ -27,29 +29,63 @@ class Launcher:
     def __init__(self, kernel: Any, grid: tuple[int, ...], *numbers: Any, **options: Any) -> None:
         self.kernel, self.grid = kernel, (*grid, 1, 1)[:3]
         self.numbers, self.options = numbers, options
-        self.compiled: dict[Any, Callable[..., None]] = {}
+        self.compiled: dict[tuple[Any, ...], Any] = {}  # by card and kinds of tensor
+        self.aligned: dict[int, Any] = {}  # by card
 
-    def __call__(self, first: Tensor, *others: Tensors) -> None:
-        card = first.get_device()
-        if card >= 0 and card != torch.cuda.current_device():
+    def __call__(self, *tensors: Any) -> None:
+        card = tensors[0].get_device()
+        if not _is_current(card):
             with torch.cuda.device(card):
-                return self(first, *others)
-        key = card, _kinds((first, *others))
-        if known := self.compiled.get(key):
-            return known(first, *others, *self.numbers)
-        found = self.kernel[self.grid](first, *others, *self.numbers, **self.options)
-        if found is not None:  # the interpreter compiles nothing
-            self.compiled[key] = found[self.grid]
+                return self(*tensors)
+        kinds = [card]
+        addresses = _addresses(tensors, kinds)
+        if not self._launch(self.compiled.get(tuple(kinds)), card, addresses):
+            found = self.kernel[self.grid](*tensors, *self.numbers, **self.options)
+            self.compiled[tuple(kinds)] = found  # None under the interpreter
+            if all(isinstance(one, Tensor) and one.data_ptr() % ALIGNMENT == 0 for one in tensors):
+                self.aligned[card] = found
         return None
 
+    def again(self, *tensors: Tensor) -> bool:
+        """Repeat an earlier call with other tensors, if that is possible, and say whether it was.
 
-def _kinds(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-    """All that Triton compiles into a kernel of what it knows about its tensors."""
-    return tuple(
-        [(t.dtype, t.data_ptr() % ALIGNMENT) if isinstance(t, Tensor) else _of(t) for t in tensors]
-    )
+        This is quicker still, since it looks only at addresses. So the tensors must share a card,
+        and every ordinary call must use the same dtypes, as which these are read.
+        """
+        card, addresses = tensors[0].get_device(), tuple(map(Tensor.data_ptr, tensors))
+        usual = math.gcd(ALIGNMENT, *addresses) == ALIGNMENT and _is_current(card)
+        return usual and self._launch(self.aligned.get(card), card, addresses)
+
+    def _launch(self, known: Any, card: int, addresses: tuple[Any, ...]) -> bool:
+        if known is None or _has_hooks():
+            return False
+        where = driver.active.get_current_stream(card), known.function, known.packed_metadata
+        known.run(*self.grid, *where, *NO_HOOKS, *addresses, *self.numbers)
+        return True
 
 
-def _of(other: Any) -> tuple[Any, ...]:
-    """The same for a tuple of tensors, or a tensor descriptor."""
-    return _kinds(other) if type(other) is tuple else (other.base.dtype, *other.block_shape)
+def _is_current(card: int) -> bool:
+    return card < 0 or card == torch.cuda.current_device()
+
+
+def _addresses(tensors: tuple[Any, ...], kinds: list[Any]) -> tuple[Any, ...]:
+    """What the driver needs of the tensors. Add to `kinds` all that Triton compiles in of them."""
+    found: list[Any] = []
+    for one in tensors:
+        if isinstance(one, Tensor):
+            address = one.data_ptr()
+            kinds += one.dtype, address % ALIGNMENT
+            found.append(address if one.is_cuda else one)  # Triton checks a tensor, and no number
+        elif isinstance(one, tuple):
+            kinds.append(len(one))
+            found.append(_addresses(one, kinds))
+        else:
+            kinds += one.base.dtype, tuple(one.block_shape)
+            found.append(one)
+    return tuple(found)
+
+
+def _has_hooks() -> bool:
+    """Whether something, such as Triton's profiler, has asked to be told of each launch."""
+    before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))

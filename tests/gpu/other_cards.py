@@ -50,9 +50,10 @@ def w4a16_with_every_tile(columns, offset):
     weight = fp4.NVFP4(moved.copy_(weight.codes), weight.scales, weight.global_scale)
     x, errors = torch.randn(300, columns).cuda().bfloat16(), []
     for tile in w4a16._resources(x.device)[1]:
-        y = x.new_full((300, 131), torch.nan)
-        w4a16.Plan(300, weight.shape, tile, 2, on_card=True, hopper=cards.is_hopper())(x, weight, y)
-        errors.append(compare(y, x.double() @ weight.decode().double().T).rel_l2)
+        plan = w4a16.Plan(300, weight.shape, tile, 2, on_card=True, hopper=cards.is_hopper())
+        for given in (x, -x):  # the second call launches what the first one found
+            plan(given, weight, y := x.new_full((300, 131), torch.nan))
+            errors.append(compare(y, given.double() @ weight.decode().double().T).rel_l2)
     return torch.tensor(errors).max().item()
 
 

@@ -49,13 +49,13 @@ def _multiply(x: Tensor, weight: NVFP4) -> Tensor:
     device = x.device
     if not device == weight.codes.device == weight.scales.device == weight.global_scale.device:
         raise ValueError(f"x is on {device}, but the weight is not; use weight.to(x.device)")
-    on_card, sizes = x.is_cuda, weight.shape
-    plans = _plans_for(x.shape, x.dtype, sizes, device, on_card)
+    on_card = x.is_cuda
+    plans, result_shape = _plans_for(x.shape, x.dtype, weight.shape, device, on_card)
     if not plans:
-        return x.new_zeros(*x.shape[:-1], sizes[0])
+        return x.new_zeros(result_shape)
     # The interpreter is wrong in bfloat16.
     given = x.contiguous() if on_card else x.float().contiguous()
-    out = given.new_empty(*x.shape[:-1], sizes[0])
+    out = given.new_empty(*result_shape)
     if len(plans) == 1:
         plans[0](given, weight, out)
     else:
@@ -92,7 +92,7 @@ class Plan:
         rows, columns = weight_shape
         across, down = triton.cdiv(rows, tile.rows), triton.cdiv(tokens, tile.tokens)
         steps, size = triton.cdiv(columns, tile.depth), tokens * rows
-        self.tokens, self.partial_shape = tokens, (pieces, tokens, rows)
+        self.tokens, self.partial_sums = tokens, pieces * size
         self.padded_shape = down * tile.tokens, steps * tile.depth
         self.blocks = [[n, tile.depth] for n in tile.counts if n and hopper and tile.regrouped]
         # The hardware copies only rows that begin at an aligned address.
@@ -123,19 +123,28 @@ class Plan:
 
     def __call__(self, x: Tensor, weight: NVFP4, out: Tensor) -> None:
         """Fill `out`. It and `x` are contiguous."""
-        if self.regroup:
-            given, x = x, x.new_empty(self.padded_shape)
-            self.regroup(given, x)
-        sources: list[Any] = [TensorDescriptor.from_tensor(x, block) for block in self.blocks]
-        sources += [x] * (2 - len(sources))
-        words: Any = weight.codes.contiguous().view(torch.int16)
-        if self.word_block and words.data_ptr() % ALIGNMENT == 0:
-            words = TensorDescriptor.from_tensor(words, self.word_block)
-        scales = weight.scales.contiguous().view(torch.uint8)
-        sums = x.new_empty(self.partial_shape, dtype=torch.float32) if self.add_up else out
-        self.multiply(sums, *sources, words, scales, weight.global_scale)
-        if self.add_up:
+        codes, scales = weight.codes.contiguous(), weight.scales.contiguous()
+        scale = weight.global_scale
+        sums = scale.new_empty(self.partial_sums) if self.add_up else out  # in float32
+        if self.regroup or not self.multiply.again(sums, x, x, codes, scales, scale):
+            words, bits = self._words(codes), scales.view(torch.uint8)
+            self.multiply(sums, *self._sources(x), words, bits, scale)
+        if self.add_up and not self.add_up.again(sums, out):
             self.add_up(sums, out)
+
+    def _sources(self, x: Tensor) -> list[Any]:
+        if self.regroup:
+            given, x = x, x.new_empty(*self.padded_shape)
+            if not self.regroup.again(given, x):
+                self.regroup(given, x)
+        described = [TensorDescriptor.from_tensor(x, block) for block in self.blocks]
+        return [*described, x, x][:2]
+
+    def _words(self, codes: Tensor) -> Any:
+        words = codes.view(torch.int16)
+        if self.word_block and words.data_ptr() % ALIGNMENT == 0:
+            return TensorDescriptor.from_tensor(words, self.word_block)
+        return words
 
 
 @lru_cache(maxsize=1024)  # a plan takes the host longer to make than the GPU to carry out
@@ -145,7 +154,7 @@ def _plans_for(
     weight_shape: tuple[int, int],
     device: torch.device,
     on_card: bool,
-) -> list[Plan]:
+) -> tuple[list[Plan], tuple[int, ...]]:
     rows, columns = weight_shape
     if not shape or shape[-1] != columns:
         raise ValueError(f"x is {list(shape)}, but the weight has {columns} columns")
@@ -157,7 +166,8 @@ def _plans_for(
     product = Product(math.prod(shape[:-1]), rows, columns, cores)
     parts = best_parts(product, tiles) if all(product) else []
     hopper = on_card and cards.is_hopper(device)
-    return [Plan(p.tokens, weight_shape, p.tile, p.pieces, on_card, hopper) for p in parts]
+    plans = [Plan(p.tokens, weight_shape, p.tile, p.pieces, on_card, hopper) for p in parts]
+    return plans, (*shape[:-1], rows)
 
 
 def _resources(device: torch.device) -> tuple[int, tuple[Tile, ...]]:
