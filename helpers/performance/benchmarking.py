@@ -77,6 +77,7 @@ class _Round:
         self.expected: list[Parts] = []  # the first call's result, and the second's if that differs
         self.points: dict[str, Point] = {}
         self.calls: dict[str, Call] = {}
+        self.warm = True  # until the allocator's cache is emptied, which the next calls must refill
 
     def guarded(self, name: str, work: Call) -> None:
         """A skip or a lack of memory ends that contender's round. Other errors are the caller's."""
@@ -91,6 +92,7 @@ class _Round:
             self.points[name] = Point("out of memory")
         self.calls.pop(name, None)
         memory.release()
+        self.warm = False
 
     def admit(self, name: str, set_up: Callable[[], Call]) -> None:
         """Run a contender twice, and check both results: it is the warm call that is timed."""
@@ -115,7 +117,7 @@ class _Round:
                 self.guarded(name, self.calls[name])
 
         turns = {name: partial(attempt, name) for name in self.calls}
-        for name, timing in time_calls(turns, repeats=repeats, warm=True).items():
+        for name, timing in time_calls(turns, repeats=repeats, warm=self.warm).items():
             if name in self.calls:
                 self.points[name] = replace(self.points[name], time=timing)
 

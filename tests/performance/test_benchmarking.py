@@ -70,6 +70,24 @@ def test_missing_points_are_never_given_a_value(costing):
     assert [math.isnan(y) for y in line.get_ydata()] == [False, True, True]
 
 
+@pytest.mark.parametrize("reason", [Skip("not today"), torch.OutOfMemoryError()])
+def test_no_timed_call_pays_for_the_memory_that_another_gave_back(monkeypatch, reason):
+    clock, pool = [0.0], set()
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(memory, "release", pool.clear)
+
+    def call():
+        clock[0] += 2 if pool else 50  # the driver is slower than the allocator's cache
+        pool.add("block")
+        return torch.ones(1)
+
+    def drops_out(size):
+        raise reason
+
+    result = benchmark({"stays": lambda size: call, "drops out": drops_out}, [1], repeats=1)
+    assert result["stays", 1].time.median == 2
+
+
 def test_a_real_failed_allocation_is_out_of_memory_and_other_errors_are_raised():
     huge = {"a": lambda size: lambda: torch.empty(size)}
     assert benchmark(huge, [2**58])["a", 2**58].status == "out of memory"
