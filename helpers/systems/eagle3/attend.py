@@ -39,6 +39,7 @@ class Keys(list[Tensor]):
     def __init__(self, keys: list[Tensor], packing: Packing | None) -> None:
         super().__init__(keys)
         self.packing = packing
+        self.unpadded_mask: Tensor | None = None  # the batch's mask, if it is known to be all ones
         self.link: Float[Tensor, "steps 2 batch padded kv_heads dim"] | None = None
         self.linked: list[Tensor] = []
 

@@ -1,8 +1,9 @@
 """EAGLE-3's training attention: one fused causal kernel, and the diagonals merged into it."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
@@ -43,6 +44,8 @@ class Eagle3Attention(nn.Module):
         self.o_proj = nn.Linear(heads * dim, hidden, bias=False)
         with torch.device("cpu"):  # no buffer, so that `.to(bfloat16)` cannot round it
             self.frequencies = LlamaRotaryEmbedding(config).get_buffer("inv_freq").clone()
+        if 2 * len(self.frequencies) != dim:
+            raise ValueError("RoPE must turn every channel, so partial_rotary_factor must be 1")
 
     def forward(
         self,
@@ -59,6 +62,7 @@ class Eagle3Attention(nn.Module):
         `attention_mask` is ones and then zeros. With one, step `s` gives zeros for the padding and
         for the last `s` tokens, which have nothing left to predict. If the first step's mask has
         much padding, only the real tokens are computed, and the cache holds them in one row.
+        Whatever the padding holds, NaN too, reaches no output and no gradient.
         """
         (batch, length, _), device = hidden_states.shape, hidden_states.device
         cache = [[], []] if cache_hidden is None else cache_hidden
@@ -70,9 +74,13 @@ class Eagle3Attention(nn.Module):
             raise ValueError(f"attention_mask must be {[batch, length]}, not {given}")
         if step:
             packing = _packing_of(cache[0], batch, length, padded)
+            known = isinstance(cache[0], Keys) and cache[0].unpadded_mask is attention_mask
+            unpadded = attention_mask is None or known
         else:
             _check_device(hidden_states)
-            packing = _packing_for(attention_mask, device)
+            lengths = [length] * batch if attention_mask is None else _lengths(attention_mask)
+            packing = packing_for(lengths, length, BUCKET, device)
+            unpadded = sum(lengths) == batch * length
         # At a few hundred tokens the GPU waits for each launch, so this makes as few as it can.
         if position_ids is None:
             positions = torch.arange(step, step + length, device=device).expand(batch, length)
@@ -80,8 +88,15 @@ class Eagle3Attention(nn.Module):
             positions = (position_ids.to(device) + step).expand(batch, length)
         alive = None if attention_mask is None else attention_mask.to(device)[:, step:]
 
+        if packing is None and alive is not None and not unpadded:
+            # A weight of zero does not stop a NaN, so the padding itself must become zeros: in the
+            # input, and through the second `where` in grad_output.
+            keep = F.pad(alive != 0, (0, length - alive.shape[1]))[..., None]
+            out = self._step(hidden_states.where(keep, 0), positions, alive, padded, None, cache)
+            return out[:, :length].where(keep, 0)
         if packing is None:
             out = self._step(hidden_states, positions, alive, padded, None, cache)
+            cast(Keys, cache[0]).unpadded_mask = attention_mask
             return out if padded == length else out[:, :length].contiguous()
         live = torch.full((batch,), length, device=device) if alive is None else (alive != 0).sum(1)
         x, positions = (packing.pack(t, live) for t in (hidden_states, positions[..., None]))
@@ -112,13 +127,11 @@ class Eagle3Attention(nn.Module):
     _attend = staticmethod(attend)
 
 
-def _packing_for(mask: Tensor | None, device: torch.device) -> Packing | None:
-    if mask is None:
-        return None
+def _lengths(mask: Shaped[Tensor, "batch length"]) -> list[int]:
     real = (mask.cpu() != 0).numpy()  # once a batch, as it waits for the GPU
     if (real[:, 1:] > real[:, :-1]).any():
         raise ValueError("attention_mask must be padded on the right only")
-    return packing_for(real.sum(axis=1).tolist(), mask.shape[1], BUCKET, device)
+    return real.sum(axis=1).tolist()
 
 
 def _packing_of(keys: list[Tensor], batch: int, length: int, padded: int) -> Packing | None:

@@ -14,6 +14,12 @@ from helpers.systems.eagle3.ragged import Packing
 
 aten = torch.ops.aten
 
+# PyTorch caches cuDNN's backward plans under a key that lacks grad_output's strides. So a plan made
+# for someone else's SDPA call of our shape would misread our grad_output, and ours would misread
+# theirs. The key is compared byte for byte and holds the dropout probability: minus zero is still
+# no dropout, and gives us plans of our own at no cost. With it, grad_output must always be dense.
+PRIVATE_NO_DROPOUT = -0.0
+
 
 def causal_each(
     q: Tensor, k: Tensor, v: Tensor, packing: Packing | None
@@ -42,12 +48,17 @@ def causal(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Any]:
     qkv = [t.transpose(1, 2) for t in (q, k, v)]
     kernel = causal_kernel(*qkv)
     if kernel == "cuDNN":
-        out, lse, *rest = aten._scaled_dot_product_cudnn_attention(*qkv, None, True, 0.0, True)
+        out, lse, *rest = aten._scaled_dot_product_cudnn_attention(
+            *qkv, None, True, PRIVATE_NO_DROPOUT, True
+        )
     elif kernel == "flash":
         out, lse, *rest = aten._scaled_dot_product_flash_attention(*qkv, 0.0, True)
     else:
         out, lse, *rest = aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, True)
-    return out.transpose(1, 2).contiguous(), lse.contiguous(), (kernel, rest[4:6])
+    out = out.transpose(1, 2).contiguous()
+    if out.requires_grad:  # autograd will run the backward pass, with the same private plans
+        out.register_hook(Tensor.contiguous)
+    return out, lse.contiguous(), (kernel, rest[4:6])
 
 
 def causal_kernel(q: Tensor, k: Tensor, v: Tensor) -> str:
@@ -76,7 +87,7 @@ def _backward(
     kernel, seeds = extra
     if kernel == "cuDNN":
         grads = aten._scaled_dot_product_cudnn_attention_backward(
-            *tensors, lse, *seeds, None, None, None, length, length, 0.0, True
+            *tensors, lse, *seeds, None, None, None, length, length, PRIVATE_NO_DROPOUT, True
         )
     elif kernel == "flash":
         grads = aten._scaled_dot_product_flash_attention_backward(

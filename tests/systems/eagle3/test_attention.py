@@ -92,6 +92,32 @@ def test_a_packed_sequence_is_what_it_would_be_alone_whatever_the_padding_holds(
         layer(x[0, :, :299], caches[0], mask[:, :299])
 
 
+@pytest.mark.parametrize("junk", [torch.nan, torch.inf, 3e38])
+@pytest.mark.parametrize("between", [lambda cache: None, lambda cache: copied(cache)])
+def test_junk_in_the_padding_reaches_no_output_and_no_gradient(junk, between):
+    layer, mask = Eagle3Attention(config(2, 1, 8)), torch.arange(20) < torch.tensor([[20], [11]])
+    inputs, grad_outputs = torch.randn(3, 2, 20, 24), torch.randn(3, 2, 20, 12)
+
+    def results(padding):
+        xs, cache, outputs = inputs.where(mask[..., None], padding).requires_grad_(), [[], []], []
+        for x in xs:
+            outputs.append(layer(x, cache, mask))
+            between(cache)
+        incoming = grad_outputs.where(mask[..., None], padding).unbind()
+        return [*outputs, *torch.autograd.grad(outputs, [xs, *layer.parameters()], incoming)]
+
+    assert all(map(torch.equal, results(junk), results(0.0)))
+
+
+def test_only_a_mask_that_is_known_to_be_all_ones_spares_the_copy_of_the_input():
+    layer, seen, cache = Eagle3Attention(config(1, 1, 8)), [], [[], []]
+    layer.q_proj.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    x, ones = torch.randn(1, 9, 24), torch.ones(1, 9)
+    for mask in (ones, ones, torch.arange(9)[None] < 5):
+        layer(x, cache, mask)
+    assert [given is x for given in seen] == [True, True, False]
+
+
 def test_a_packed_sequence_has_the_strides_that_it_would_have_alone():
     packing = packing_for([9, 0, 3], 9, 4, torch.device("cpu"))
     parts = packing.sequences(torch.ones(1, 16, 2, 8))
@@ -185,6 +211,12 @@ def test_input_that_it_would_misread_is_refused(arguments, message):
 def test_qwen2_5_vls_rope_is_refused_by_name(named):
     with pytest.raises(ValueError, match="not mrope"):
         Eagle3Attention(config(rope_scaling=named | {"mrope_section": [2, 3, 3]}))
+
+
+def test_a_rope_that_turns_only_some_channels_is_refused():
+    rope = dict(rope_type="linear", factor=2.0, rope_theta=500.0, partial_rotary_factor=0.5)
+    with pytest.raises(ValueError, match="partial_rotary_factor"):
+        Eagle3Attention(config(rope_parameters=rope))
 
 
 def test_one_call_swaps_it_into_specforges_trainer_on_the_same_weights():
