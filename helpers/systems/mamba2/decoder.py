@@ -14,11 +14,12 @@ class Decoder:
     """A batch of sequences that start empty.
 
     mamba-ssm's own cache takes one dtype for both of its states, and the convolution's must be the
-    weights'. So the scan's state is allocated apart.
+    weights'. So the scan's state is allocated apart. It is float32 unless you ask for less, because
+    a 16-bit state is rounded at every token, and the error builds up.
     """
 
     def __init__(
-        self, model: Any, batch: int = 1, state_dtype: torch.dtype = torch.float16
+        self, model: Any, batch: int = 1, state_dtype: torch.dtype = torch.float32
     ) -> None:
         from mamba_ssm.utils.generation import InferenceParams
 

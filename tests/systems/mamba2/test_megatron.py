@@ -103,7 +103,7 @@ def test_prefill_decode_and_perplexity_match_the_reference(tmp_path, weights):
     model = load(write_checkpoint(tmp_path, weights, TINY)[0], dtype=torch.float32).model
     oracle, ids = Mamba2LMReference(weights, **TINY.mixer()), torch.randint(100, (1, 6))
     assert compare(model(ids).logits, oracle(ids)).rel_l2 < 1e-5
-    exact, rounded = Decoder(model, 1, torch.float32), Decoder(model)
+    exact, rounded = Decoder(model), Decoder(model, 1, torch.float16)
     assert compare(exact.read(ids), oracle(ids)).rel_l2 < 1e-5
     assert 1e-5 < compare(rounded.read(ids), oracle(ids)).rel_l2 < 1e-2
     assert rounded.cache_bytes == 2 * (96 * 4 * 4 + 2 * 16 * 16 * 2)
