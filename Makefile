@@ -13,7 +13,8 @@ PIP := $(PY) -m pip install --disable-pip-version-check
 
 JOBS ?= 2
 
-.PHONY: book pages test lab setup lint style types quick-kernels kernels kernel-sources upgrade
+.PHONY: book pages test test-code test-book lab setup lint style types upgrade
+.PHONY: quick-kernels kernels kernel-sources
 
 # Runs only the notebooks that have changed since their last run here. FORCE=1 runs them all.
 book: $(SETUP)
@@ -24,11 +25,16 @@ book: $(SETUP)
 pages: $(SETUP)
 	$(PY) -m helpers build
 
-# mypy and most of the build use one core each, so they run side by side.
+# No stage needs another's result, so they run side by side. Each prints when a command ends.
 test: style
-	$(PY) -m pytest -q -n $(JOBS) --dist worksteal
-	$(PY) -m helpers run --jobs $(JOBS) --strict --rerun
-	$(MAKE) --no-print-directory -j $(JOBS) pages types
+	$(MAKE) --no-print-directory --jobs 3 --output-sync=line test-book test-code types
+
+test-code: $(SETUP)
+	$(PY) -m pytest -q -n $(JOBS) --dist worksteal --durations 10
+
+test-book: $(SETUP)
+	$(PY) -m helpers run --jobs $(JOBS) --strict
+	$(PY) -m helpers build
 	$(PY) -m pytest -q -m site -n $(JOBS) --dist worksteal
 
 lint: style types

@@ -8,7 +8,7 @@ runs:
         python-version: "3.11"
         cache: pip
         cache-dependency-path: .ci/*.lock
-    - uses: actions/cache@v4
+    - uses: actions/cache@v5
       with:
         path: ~/.cache/huggingface
         key: models-${{ github.job }}-${{ matrix.case }}

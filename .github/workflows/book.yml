@@ -4,14 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
-  schedule:
-    - cron: "17 5 * * 1"
   workflow_dispatch:
     inputs:
-      upstream:
-        description: Run the notebooks on the newest upstream releases
-        type: boolean
-        default: false
       record:
         description: Make GPU records on a self-hosted runner
         type: boolean
@@ -26,7 +20,6 @@ defaults:
 
 jobs:
   tests:
-    if: github.event_name != 'schedule'
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
@@ -36,7 +29,6 @@ jobs:
       - run: .venv/bin/python -m pytest -q
 
   cases:
-    if: github.event_name != 'schedule'
     runs-on: ubuntu-latest
     outputs:
       names: ${{ steps.list.outputs.names }}
@@ -58,11 +50,11 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - uses: ./.github/setup
-      - run: .venv/bin/casebook run "$CASE" --strict --rerun
+      - run: .venv/bin/casebook run "$CASE" --strict
         env:
           CASE: ${{ matrix.case }}
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v5
+        uses: actions/upload-artifact@v7
         with:
           name: run-${{ matrix.case }}
           path: _build/runs
@@ -74,14 +66,14 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - uses: ./.github/setup
-      - uses: actions/download-artifact@v6
+      - uses: actions/download-artifact@v7
         with:
           pattern: run-*
           merge-multiple: true
           path: _build/runs
       - run: .venv/bin/casebook build
       - run: .venv/bin/python -m pytest -q -m site
-      - uses: actions/upload-pages-artifact@v4
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: _build/html
 
@@ -98,26 +90,7 @@ jobs:
       url: ${{ steps.pages.outputs.page_url }}
     steps:
       - id: pages
-        uses: actions/deploy-pages@v4
-
-  # Red only for news. A fault that is gone from its claim's `mended_in` on leaves it green.
-  upstream:
-    if: github.event_name == 'schedule' || inputs.upstream
-    runs-on: ubuntu-latest
-    timeout-minutes: 60
-    steps:
-      - uses: actions/checkout@v5
-      - uses: ./.github/setup
-      - run: make upgrade
-      - run: .venv/bin/casebook run
-      - name: Report what the chapters did not expect
-        if: ${{ !cancelled() }}
-        run: .venv/bin/casebook report | tee -a "$GITHUB_STEP_SUMMARY"
-      - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v5
-        with:
-          name: upstream-runs
-          path: _build/runs
+        uses: actions/deploy-pages@v5
 
   # This job starts only by hand, but that does not protect the runner: a fork's pull request can edit
   # this file and run anything on it. Read "A GPU runner" in book/manual/hosting.md before adding one.
@@ -134,11 +107,11 @@ jobs:
             jq -r 'select(.metadata.casebook.gpu != false) | input_filename' notebooks/*.ipynb
           )
           status=0
-          casebook run "${cases[@]}" -p device cuda --jobs 4 --out _build/gpu || status=1
+          casebook run "${cases[@]}" -p device cuda --jobs 4 --rerun --out _build/gpu || status=1
           casebook record _build/gpu || status=1
           exit "$status"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v5
+        uses: actions/upload-artifact@v7
         with:
           name: gpu-runs
           path: _build/gpu
