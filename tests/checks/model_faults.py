@@ -48,6 +48,33 @@ def decodes_wrongly(model, past=0):
     _rewire(model.model.layers[1].self_attn, attend)
 
 
+def prefills_wrongly(model):
+    """Whatever is written to a cache is scaled."""
+
+    def attend(forward, x, **kwargs):
+        out, weights = forward(x, **kwargs)
+        return out * (1 if kwargs["past_key_values"] is None else 1.01), weights
+
+    _rewire(model.model.layers[1].self_attn, attend)
+
+
+def on_each_cached_step(model, action):
+    def hook(module, args, kwargs):
+        cache = kwargs.get("past_key_values")
+        if cache is not None and cache.get_seq_length():
+            action()
+
+    model.model.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def at_length(model, length, action):
+    def hook(module, args):
+        if args[0].shape[1] == length:
+            action()
+
+    model.model.layers[1].mlp.register_forward_pre_hook(hook)
+
+
 def forgets_between_pieces(model, error=None, longer_than=1):
     def attend(forward, x, **kwargs):
         cache = kwargs["past_key_values"]

@@ -1,9 +1,12 @@
 import copy
+import functools
 import math
 
 import pytest
 import torch
 import transformers
+from packaging.version import Version
+from transformers.models.llama import modeling_llama
 
 from helpers import check_model, tiny_model
 from helpers.checks.models.catalogue import DEFAULT
@@ -12,6 +15,12 @@ from tests.numerics.small_models import Small
 
 SHORT = {"longest": 24}
 MLP, ATTENTION = "model.layers.1.mlp", "model.layers.1.self_attn"
+# transformers feeds a cached prefix twice if it prefills in chunks, until 5.21.0.
+CHUNKS_BUG = (
+    {"chunks-after-prefix"} if Version(transformers.__version__) < Version("5.21") else set()
+)
+# In every release up to 5.27.1, packed documents attend to each other if there is a cache.
+RIGHT_IN_LLAMA = tuple(name for name in DEFAULT if name not in {"packing", *CHUNKS_BUG})
 
 
 @pytest.fixture
@@ -35,11 +44,56 @@ def fails(script, **names):
         ("Mixtral", torch.float16),
     ],
 )
-def test_a_correct_model_passes_every_path(architecture, dtype):
-    report = check_model(Small(architecture, dtype, 0).model, **SHORT)
+def test_a_correct_model_raises_no_alarm(architecture, dtype):
+    # GPT-2 has absolute positions. Gemma 2's soft cap needs eager attention.
+    unsupported = {"GPT2": "left-padding-mask-only", "Gemma2": "attention"}.get(architecture)
+    names = tuple(name for name in RIGHT_IN_LLAMA if name != unsupported)
+    report = check_model(Small(architecture, dtype, 0).model, paths=names, **SHORT)
     assert (report.findings, report.skipped) == (set(), set()), report
-    assert report.passed == DEFAULT and str(dtype) in report.covered
-    report.assert_ok(require=DEFAULT)
+    assert report.passed == names and str(dtype) in report.covered
+    report.assert_ok(require=names)
+
+
+@torch.no_grad()
+def test_the_default_calls_are_checked_and_the_safe_variant_is_named(llama):
+    documents = [{"input_ids": [5, 6, 7]}, {"input_ids": [30, 31]}]
+    row = transformers.DataCollatorWithFlattening()(documents)
+    alone = llama(torch.tensor([[30, 31]])).logits
+    leaks = not torch.allclose(llama(**row).logits[:, 3:], alone, atol=1e-4)
+    report = check_model(llama, longest=8)
+    assert report.findings == CHUNKS_BUG | ({"packing"} if leaks else set())
+    if leaks:
+        assert report.safe["packing"] == "packing-no-cache"
+        assert "safe here: packing-no-cache (the packed row with use_cache=False)" in str(report)
+    llama.config.use_cache = False  # the default call is then the safe one
+    check_model(llama, paths="packing", longest=8).assert_ok(require="packing")
+
+
+def test_left_padding_is_checked_without_position_ids_too():
+    names = ["left-padding", "left-padding-mask-only"]
+    report = check_model("gpt2", tiny=True, paths=names, longest=8)
+    assert report.findings == {"left-padding-mask-only"}
+    assert report.safe == {"left-padding-mask-only": "left-padding"}
+
+
+def test_a_variant_that_is_wrong_or_untried_is_not_called_safe(llama):
+    faults.ignores_the_mask(llama)
+    report = check_model(llama, paths=["packing", "packing-no-cache"], longest=8)
+    assert report.findings == {"packing", "packing-no-cache"} and not report.safe
+
+
+@pytest.mark.parametrize("path", ["repeat", "batch", "right-padding", "left-padding"])
+def test_a_bug_that_needs_the_default_cache_is_found(llama, path):
+    faults.prefills_wrongly(llama)
+    assert check_model(llama, paths=path, longest=8, locate=False).findings == {path}
+
+
+def test_what_was_not_tried_is_listed(llama):
+    report = check_model(llama, paths="batch", longest=8)
+    assert set(DEFAULT) - set(report.untried) == {"batch"}
+    last_line = str(report).splitlines()[-1]
+    for words in ("not tried: ", "chunks-after-prefix", "more than 8 tokens", "beam search"):
+        assert words in last_line
 
 
 @pytest.mark.parametrize(
@@ -50,10 +104,10 @@ def test_a_correct_model_passes_every_path(architecture, dtype):
         (faults.mixes_the_batch, "right-padding", "cache", MLP),
         (faults.keeps_state, "repeat", "batch", MLP),
         (faults.ignores_the_mask, "left-padding", "right-padding", ATTENTION),
-        (faults.ignores_the_mask, "packing", "pieces", ATTENTION),
+        (faults.ignores_the_mask, "packing-no-cache", "pieces", ATTENTION),
         (faults.ignores_the_mask, "batched-generate", "generate", ATTENTION),
         (faults.decodes_wrongly, "cache", "left-padding", ATTENTION),
-        (faults.decodes_wrongly, "static-cache", "packing", ATTENTION),
+        (faults.decodes_wrongly, "static-cache", "packing-no-cache", ATTENTION),
         (faults.forgets_between_pieces, "pieces", "cache", ATTENTION),
         (faults.forgets_between_pieces, "prefix", "generate", ATTENTION),
         (faults.forgets_between_pieces, "chunked-prefill", "batch", ATTENTION),
@@ -111,6 +165,73 @@ def test_a_crash_at_some_lengths_only_is_a_finding(llama):
         exec(found.script, {"model": llama})
 
 
+def refuse(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("bug", "error"),
+    [
+        (lambda: torch.zeros(3)[7], IndexError),
+        (lambda: torch.zeros(3) + torch.zeros(4), RuntimeError),
+        (lambda: refuse(AssertionError("shapes differ")), AssertionError),
+        (lambda: [a for a, b in [(1, 2, 3)]], ValueError),
+        (lambda: torch.nn.LayerNorm(2, size=1), TypeError),
+        (lambda: torch.nn.functional.dropout(torch.zeros(1), p=2), ValueError),
+        (lambda: torch.nn.Module()(), NotImplementedError),
+    ],
+)
+def test_a_crash_on_every_decode_step_is_a_finding(llama, bug, error):
+    faults.on_each_cached_step(llama, bug)
+    report = check_model(llama, paths=["batch", "cache", "generate"], longest=8)
+    assert report.findings == {"cache", "generate"} and not report.skipped
+    assert error.__name__ in report.evidence["cache"].seen
+    with pytest.raises(error):
+        exec(report.script, {"model": llama})
+
+
+@pytest.mark.parametrize("error", [ValueError, ImportError, torch.OutOfMemoryError])
+def test_an_error_that_declines_the_call_is_a_skip(llama, error):
+    faults.on_each_cached_step(llama, lambda: refuse(error("no cache here")))
+    report = check_model(llama, paths=["batch", "cache"], longest=8)
+    assert report.ok and report.skipped == {"cache"}
+
+
+def test_a_wrapper_that_offers_fewer_calls_raises_no_alarm(llama):
+    class Scorer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lm = llama
+
+        def forward(self, input_ids, use_cache=False):
+            return self.lm(input_ids, use_cache=use_cache)
+
+    report = check_model(Scorer(), paths=["batch", "left-padding", "generate"], longest=8)
+    assert report.ok and report.skipped == {"left-padding", "generate"}
+
+
+@pytest.mark.parametrize("length", [5, 14, 24])
+def test_a_plain_pass_that_crashes_at_one_length_is_a_finding(llama, length):
+    faults.at_length(llama, length, lambda: torch.zeros(3)[7])
+    report = check_model(llama, paths="batch", **SHORT)
+    assert report.findings == {"crash"} and report.evidence["crash"].length == length
+    with pytest.raises(IndexError):
+        exec(report.script, {"model": llama})
+
+
+def test_a_length_that_is_refused_is_skipped_and_fails_require(llama):
+    faults.at_length(llama, 24, lambda: refuse(ValueError("too long")))
+    report = check_model(llama, paths="batch", **SHORT)
+    assert report.ok and "at 24 tokens" in report.reasons["batch"]
+    with pytest.raises(AssertionError, match="could not look for batch"):
+        report.assert_ok(require="batch")
+
+
+def test_an_attention_that_was_refused_is_not_said_to_agree(llama):
+    report = check_model(llama, paths="attention", attention=["sdpa", "absent"], longest=8)
+    assert report.covered.endswith("attention (sdpa)") and "absent" in report.reasons["attention"]
+
+
 def test_nan_on_every_path_is_no_agreement(llama):
     llama.model.layers[1].mlp.up_proj.weight.data[3, 3] = math.nan
     report = check_model(llama, **SHORT)
@@ -142,19 +263,48 @@ def test_the_model_is_left_as_it_was(architecture):
     assert all(torch.equal(values, weights[name]) for name, values in model.state_dict().items())
 
 
-def test_generation_settings_raise_no_alarm(llama):
-    settings = dict(do_sample=True, top_k=3, repetition_penalty=2.0, num_return_sequences=2)
-    settings |= dict(eos_token_id=list(range(3, 200)), no_repeat_ngram_size=1, min_new_tokens=50)
-    llama.generation_config.update(**settings, cache_implementation="static", max_time=1e-9)
+def test_what_a_decode_step_changes_in_place_is_put_back(llama):
+    llama.seen = {"steps": []}
+
+    def learn():
+        llama.seen["steps"].append(1)
+        llama.lm_head.weight.data.mul_(1.5)
+
+    faults.on_each_cached_step(llama, learn)
+    before = llama.lm_head.weight.clone()
+    assert check_model(llama, paths="cache", longest=8).findings == {"cache"}
+    assert llama.seen == {"steps": []} and torch.equal(llama.lm_head.weight, before)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(do_sample=True, top_k=3, repetition_penalty=2.0, num_return_sequences=2),
+        dict(eos_token_id=list(range(256)), no_repeat_ngram_size=1, min_new_tokens=50),
+        dict(cache_implementation="quantized", max_time=1e-9, stop_strings=["a"]),
+        dict(prompt_lookup_num_tokens=3, assistant_early_exit=1, token_healing=True),
+        dict(watermarking_config=transformers.WatermarkingConfig(bias=9.0), guidance_scale=2.0),
+        dict(num_beams=2, penalty_alpha=0.6, dola_layers="high", force_words_ids=[[4]]),
+        dict(prefill_chunk_size=2, use_cache=False, suppress_tokens=torch.arange(9)),
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_generation_settings_raise_no_alarm_and_are_listed(llama, settings):
+    vars(llama.generation_config).update(settings)
     names = ["generate", "batched-generate", "prefix"]
-    check_model(llama, paths=names, **SHORT).assert_ok(require=names)
+    report = check_model(llama, paths=names, longest=8)
+    report.assert_ok(require=names)
+    for name, value in settings.items():
+        assert getattr(llama.generation_config, name) is value
+        assert name in ("eos_token_id", "use_cache") or name in " ".join(report.untried)
 
 
 def test_it_sees_through_an_adapter(llama):
     peft = pytest.importorskip("peft")
     lora = peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.5, init_lora_weights=False)
     wrapped = peft.get_peft_model(llama, lora).train()
-    check_model(wrapped, longest=8).assert_ok(require=DEFAULT)
+    wrapped.generation_config.prompt_lookup_num_tokens = 3
+    check_model(wrapped, paths=RIGHT_IN_LLAMA, longest=8).assert_ok(require=RIGHT_IN_LLAMA)
     faults.decodes_wrongly(llama)
     assert check_model(wrapped, paths="cache", longest=8).findings == {"cache"}
 
@@ -165,18 +315,75 @@ def test_autocast_is_judged_in_its_own_precision(llama):
     assert report.ok and "bfloat16" in report.covered
 
 
-@pytest.mark.parametrize("source", ["name", "config", "model", "folder"])
-def test_a_script_builds_its_own_model(source, tmp_path):
-    """BERT that is not told that it is a decoder looks ahead, and BioGPT cannot pack."""
-    if source in ("name", "config"):
-        config = transformers.BioGptConfig(hidden_act="relu")
-        report = check_model(config if source == "config" else "biogpt", tiny=True, paths="packing")
+@pytest.mark.parametrize("source", ["name", "config", "folder"])
+def test_a_script_builds_a_model_that_the_check_built(source, tmp_path):
+    """GPT-2 needs position_ids with left padding."""
+    if source == "folder":
+        tiny_model("gpt2").save_pretrained(model := tmp_path / "it's here")
     else:
-        model = tiny_model("bert", is_decoder=False)
-        model.save_pretrained(tmp_path / "it's here")
-        model = tmp_path / "it's here" if source == "folder" else model
-        report = check_model(model, paths="causality")
-    assert fails(report.script)
+        model = (
+            transformers.GPT2Config(activation_function="relu") if source == "config" else "gpt2"
+        )
+    report = check_model(model, tiny=source != "folder", paths="left-padding-mask-only", longest=8)
+    with pytest.raises(AssertionError, match="not close"):
+        exec(report.script, {})
+
+
+class RestartsPositions(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, **kwargs):
+        kwargs["position_ids"] = torch.arange(input_ids.shape[1])[None]
+        return super().forward(input_ids, **kwargs)
+
+
+@pytest.mark.parametrize("change", ["class", "patch", "weights"])
+def test_a_script_never_puts_a_stock_model_in_place_of_yours(llama, change, tmp_path):
+    llama.save_pretrained(tmp_path)
+    kind = RestartsPositions if change == "class" else transformers.LlamaForCausalLM
+    model = kind.from_pretrained(tmp_path)
+    if change == "patch":
+        faults.decodes_wrongly(model)
+    if change == "weights":
+        model.lm_head.weight.data[0, 0] = math.nan
+    script = check_model(model, paths="cache", longest=8).script
+    with pytest.raises(AssertionError, match="set `model` first"):
+        exec(script, {})
+    assert fails(script, model=model) and not fails(script, model=llama)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(modeling_llama.LlamaMLP, "forward"), (modeling_llama, "rotate_half")]
+)
+def test_a_script_does_not_pass_for_lack_of_a_patch_to_transformers(monkeypatch, owner, name):
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(*args):
+        return original(*args) * (1.1 if args[-1].shape[-2] == 1 else 1)
+
+    monkeypatch.setattr(owner, name, patched)
+    script = check_model("llama", tiny=True, paths="cache", longest=8).script
+    monkeypatch.undo()
+    with pytest.raises(AssertionError, match=f"set `model` first.*{name}"):
+        exec(script, {})
+
+
+def test_a_script_runs_under_the_autocast_of_the_check(llama):
+    def scale(module, args, out):
+        return out * (2 if out.shape[1] == 1 and out.dtype == torch.bfloat16 else 1)
+
+    llama.model.layers[1].mlp.register_forward_hook(scale)
+    with torch.autocast("cpu", torch.bfloat16):
+        script = check_model(llama, paths="cache", longest=8).script
+    assert fails(script, model=llama)
+
+
+def test_tiny_says_what_it_leaves_out_of_your_model(llama):
+    options = {"tiny": True, "paths": "batch", "longest": 8}
+    with pytest.raises(ValueError, match="in place of your RestartsPositions"):
+        check_model(RestartsPositions(llama.config), **options)
+    assert "hooks, patches" in str(check_model(llama, **options))
+    llama.config.auto_map = {"AutoModelForCausalLM": "ours.Model"}
+    assert "own code (ours.Model)" in str(check_model(llama.config, **options))
 
 
 def test_what_is_no_causal_model_is_refused(llama):

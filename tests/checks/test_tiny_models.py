@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from helpers import check_model, tiny_model
+from helpers.checks.models.catalogue import NAMES
 from helpers.cli import main
 
 
@@ -58,21 +59,29 @@ def test_the_seed_alone_decides_the_weights_and_none_is_left_constant():
         assert torch.equal(values, again[name]) and not torch.equal(values, other[name]), name
 
 
-def test_the_command_passes_a_sound_folder(tmp_path, capsys):
+def test_the_command_passes_what_is_right_and_lists_the_rest(tmp_path, capsys):
     tiny_model("llama", dtype=torch.bfloat16).save_pretrained(tmp_path)
-    assert main(["check", str(tmp_path), "--longest", "8", "--json"]) == 0
+    assert main(["check", str(tmp_path), "--paths", "cache", "--longest", "8", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["ok"] and "cache" in report["passed"] and not report["findings"]
+    assert report["ok"] and report["passed"] == ["cache"] and not report["findings"]
+    assert "packing" in report["untried"]
+
+
+def test_the_command_tries_every_path_by_default(capsys):
+    assert main(["check", "gpt2", "--tiny", "--longest", "8", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert {*report["findings"], *report["passed"]} == set(NAMES)
+    assert report["safe"]["left-padding-mask-only"] == "left-padding"
 
 
 def test_the_command_shrinks_a_folder_that_has_no_weights(tmp_path, capsys):
-    transformers.BioGptConfig().save_pretrained(tmp_path)
-    script = tmp_path / "fault.py"
+    transformers.GPT2Config().save_pretrained(tmp_path)
+    script = tmp_path / "bug.py"
     assert main(["check", str(tmp_path)]) == 2
     assert "tiny" in capsys.readouterr().err
-    arguments = ["--tiny", "--paths", "packing,batch", "--script", str(script)]
+    arguments = ["--tiny", "--paths", "left-padding-mask-only,batch", "--script", str(script)]
     assert main(["check", str(tmp_path), *arguments]) == 1
-    assert capsys.readouterr().out.startswith("NOT OK: packing\n")
+    assert capsys.readouterr().out.startswith("NOT OK: left-padding-mask-only\n")
     with pytest.raises(AssertionError, match="not close"):
         exec(script.read_text(), {})
 

@@ -12,7 +12,7 @@ class Path(NamedTuple):
     Attributes:
         sealed: The values in `other` must not change a bit of the result.
         stepwise: It makes one call for each token of `rest`.
-        by_default: False for a path that mostly tests `generate`, and so fails for all or none.
+        variants: Paths that do the same job with another call, and may be right where this is not.
     """
 
     run: Callable[..., paths.Logits]
@@ -20,7 +20,7 @@ class Path(NamedTuple):
     try_next: str
     sealed: bool = False
     stepwise: bool = False
-    by_default: bool = True
+    variants: tuple[str, ...] = ()
 
 
 PATHS = {
@@ -50,16 +50,41 @@ PATHS = {
     ),
     "left-padding": Path(
         paths.left_padded,
-        "the sequence padded on the left, in a batch",
+        "the sequence padded on the left, with position_ids if the model takes them",
         "check that positions skip the padding, and that each convolution and recurrence masks it",
         sealed=True,
     ),
+    "left-padding-mask-only": Path(
+        paths.left_padded_mask_only,
+        "the sequence padded on the left, with an attention_mask and no position_ids",
+        "if `left-padding` passes, positions count the padding: pass position_ids",
+        sealed=True,
+        variants=("left-padding", "right-padding"),
+    ),
     "packing": Path(
         paths.packed,
-        "the sequence packed after another, with no cache",
+        "the sequence packed after another by DataCollatorWithFlattening, then model(**row)",
+        "pass use_cache=False and no attention_mask: with a cache, which is the default, "
+        "transformers does not look for the documents' boundaries",
+        sealed=True,
+        variants=("packing-no-cache", "packing-boundaries", "right-padding"),
+    ),
+    "packing-no-cache": Path(
+        paths.packed_without_cache,
+        "the packed row with use_cache=False",
         "check that the mask is given position_ids, and that each recurrence restarts; "
         "until then, pad",
         sealed=True,
+        variants=("packing-boundaries", "right-padding"),
+    ),
+    "packing-boundaries": Path(
+        paths.packed_with_boundaries,
+        "the packed row with use_cache=False, and the collator's return_seq_idx=True and "
+        "return_flash_attn_kwargs=True",
+        "check that attention reads cu_seq_lens_q or position_ids, and that each convolution "
+        "and recurrence reads seq_idx; until then, pad",
+        sealed=True,
+        variants=("packing-no-cache", "right-padding"),
     ),
     "cache": Path(
         paths.token_by_token,
@@ -101,24 +126,26 @@ PATHS = {
         "generate, with a static cache",
         "check that the cache's empty slots are masked, and how a window wraps",
         stepwise=True,
-        by_default=False,
+        variants=("generate",),
     ),
     "chunks-after-prefix": Path(
         paths.in_chunks_after_a_prefix,
         "generate, with prefill_chunk_size and a prefix's cache together",
         "count the tokens in the cache afterwards: the prefix may have been fed twice",
-        by_default=False,
+        variants=("prefix", "chunked-prefill"),
     ),
 }
 
 # Each of these paths is run under two attention implementations, and held against itself.
 ATTENTION = "attention"
 UNDER_EACH_ATTENTION = (paths.alone, paths.left_padded, paths.in_pieces)
-NON_FINITE = "non-finite"
+# These two are findings of the plain pass itself.
+NON_FINITE, CRASH = "non-finite", "crash"
 TRY_NEXT = {name: path.try_next for name, path in PATHS.items()} | {
     ATTENTION: "look for an argument that only one implementation uses, such as a soft cap, a "
     "sink or a bias, and for code that takes a missing mask to mean no masking",
     NON_FINITE: "try float32; then look for a row whose keys are all masked, or a bad weight",
+    CRASH: "look for a table, a buffer or a block size that fits only some lengths",
 }
 NAMES = (*PATHS, ATTENTION)
-DEFAULT = (*(name for name, path in PATHS.items() if path.by_default), ATTENTION)
+DEFAULT = NAMES

@@ -1,19 +1,21 @@
 """Hold a transformers causal language model against itself."""
 
 import inspect
+import re
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from helpers.checks.models import paths as ways
 from helpers.checks.models.catalogue import ATTENTION, DEFAULT, NAMES, PATHS
 from helpers.checks.models.examination import Examination, reason_for
-from helpers.checks.models.lengths import Plan, ordinary_tokens, plan_for
+from helpers.checks.models.lengths import Plan, Sample, ordinary_tokens, plan_for
 from helpers.checks.models.model_report import ModelCheck
 from helpers.checks.models.obtaining import Source, obtain
+from helpers.checks.models.paths import Ids, Logits
 from helpers.checks.models.routes import Candidate, attention_of
 from helpers.checks.models.untouched import Snapshot, borrowed
 from helpers.errors import InputError
@@ -23,6 +25,8 @@ from helpers.numerics.tolerance import coarsest
 LONGEST = 4200  # tokens, which crosses a window of 4,096
 MOST_LOGITS = 300_000_000  # of one sequence, unless `longest` is given
 SHORTEST = 8
+NO_SETTING = r"_.*|.*_token_id|transformers_version|use_cache"  # every generation_config has these
+NEVER_TRIED = "beam search, assisted decoding, generate's own torch.compile, and gradients"
 
 
 def check_model(
@@ -35,6 +39,7 @@ def check_model(
     device: torch.device | str | None = None,
     longest: int | None = None,
     seed: int = 0,
+    locate: bool = True,
 ) -> ModelCheck:
     """Reach the same logits by every path that the model offers, and see whether they agree.
 
@@ -42,7 +47,7 @@ def check_model(
         model: A causal language model, which may be wrapped; or a folder or a hub id to load.
         tiny: Check a tiny, seeded model of the same architecture instead. `model` may then be a
             configuration, or the name of an architecture.
-        paths: Which paths to try.
+        paths: Which paths to try. By default, all of them.
         attention: The implementations to hold against eager. By default, those that the model
             supports and that run on its device without compiling.
         dtype: For a model that is loaded or shrunk here, the dtype to run in; by default float32.
@@ -50,16 +55,21 @@ def check_model(
         device: Where to put a model that is loaded or shrunk here. Your own stays where it is.
         longest: The most tokens in a sequence. A window beyond it is reported as skipped.
         seed: For the tokens, and for a tiny model's weights.
+        locate: Shrink each finding and name its first bad module. False is faster, and gives the
+            same findings.
 
     Raises:
         ValueError: If this is no causal language model, or if nothing could be compared.
     """
     names = _checked(paths, dtype, longest)
-    model, inner, build = obtain(model, tiny, seed, dtype, device)
+    yours = isinstance(model, nn.Module) and not tiny
+    model, inner, build, left_out = obtain(model, tiny, seed, dtype, device)
     with borrowed(model) as snapshot:
         candidate, plan, found_dtype, notes = _prepare(model, inner, snapshot, longest, seed)
         own = attention_of(inner)
-        exam = Examination(candidate, plan.samples, dtype or found_dtype, build)
+        exam = Examination(
+            candidate, plan.samples, dtype or found_dtype, build, locate=locate, keep_weights=yours
+        )
         exam.full_passes()
         for name in filter(PATHS.__contains__, names):
             exam.path(name)
@@ -78,10 +88,26 @@ def check_model(
     covered += f", at {lengths} tokens" * bool(lengths)
     if plan.crossed and len(exam.samples) == len(plan.samples):
         covered += f", across its {' and '.join(plan.crossed)}"
-    agreed = [f"{n} ({', '.join(others)})" if n == ATTENTION else n for n in exam.passed]
+    agreed = [f"{n} ({', '.join(exam.attentions)})" if n == ATTENTION else n for n in exam.passed]
     covered += f"; these agree: {', '.join(agreed)}" * bool(agreed)
     notes = [*([] if dtype else notes), *exam.referee.notes]
-    return ModelCheck(exam.evidence, reasons, covered, tuple(notes), tuple(exam.passed))
+    untried = (*left_out, *_untried(names, inner, plan))
+    return ModelCheck(exam.evidence, reasons, covered, tuple(notes), tuple(exam.passed), untried)
+
+
+def _untried(names: list[str], model: Any, plan: Plan) -> list[str]:
+    untried = [name for name in NAMES if name not in names]
+    values = {
+        name: getattr(model.generation_config, name, None) for name in vars(GenerationConfig())
+    }
+    settings = [
+        name
+        for name, value in values.items()
+        if value is not None and value is not False and not re.fullmatch(NO_SETTING, name)
+    ]
+    if settings:
+        untried.append(f"its generation_config's {', '.join(settings)}")
+    return [*untried, f"more than {len(plan.samples[-1].ids):,} tokens", NEVER_TRIED]
 
 
 def _checked(paths: Collection[str], dtype: torch.dtype | None, longest: int | None) -> list[str]:
@@ -103,17 +129,10 @@ def _prepare(
     config = inner.config.get_text_config(decoder=True)
     embeddings = inner.get_input_embeddings()
     vocabulary = min(config.vocab_size, getattr(embeddings, "num_embeddings", config.vocab_size))
-    ordinary = ordinary_tokens(vocabulary, inner.config, config, inner.generation_config)
+    ordinary = ordinary_tokens(vocabulary, inner.config, config)
     longest = longest or min(LONGEST, MOST_LOGITS // vocabulary)
     plan = plan_for(config, ordinary.to(inner.device), longest, seed)
-    ids = plan.samples[0].ids
-    try:
-        with snapshot:
-            logits = ways.alone(model, ids)
-    except Exception as error:
-        raise InputError(
-            f"nothing could be compared: on a plain pass, {reason_for(error)}"
-        ) from error
+    ids, logits = _first_pass(model, snapshot, plan.samples)
     if logits.ndim != 2 or len(logits) != len(ids):
         raise InputError(f"for {len(ids)} tokens, its logits have the shape {list(logits.shape)}")
     if (logits == logits[0]).all():
@@ -128,6 +147,19 @@ def _prepare(
     return candidate, plan, dtype, [note] if note else []
 
 
+def _first_pass(model: nn.Module, snapshot: Snapshot, samples: list[Sample]) -> tuple[Ids, Logits]:
+    """Return the shortest sequence on which a plain pass runs, and its logits."""
+    errors = []
+    for sample in samples:
+        try:
+            with snapshot:
+                return sample.ids, ways.alone(model, sample.ids)
+        except Exception as error:
+            errors.append(error)
+    why = f"on a plain pass, {reason_for(errors[0])}"
+    raise InputError(f"nothing could be compared: {why}") from errors[0]
+
+
 def _takes_positions(model: PreTrainedModel) -> bool:
     """A subclass may pass its arguments on without naming them."""
     forwards = (vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind))
@@ -136,7 +168,8 @@ def _takes_positions(model: PreTrainedModel) -> bool:
 
 def _other_attentions(model: Any, own: str, asked: Collection[str] | None) -> list[str]:
     if asked is not None:
-        return [asked] if isinstance(asked, str) else list(asked)
+        asked = [asked] if isinstance(asked, str) else asked
+        return [name for name in asked if name != "eager"]
     found = [own] + ["sdpa"] * bool(model._supports_sdpa)
     half = model.dtype in (torch.float16, torch.bfloat16)
     if model.device.type == "cuda" and half and getattr(model, "_supports_flash_attn", False):

@@ -1,18 +1,25 @@
 """Run each path on each sample, and keep what was found, what passed and what was refused."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
 
 from helpers.checks.models import paths
-from helpers.checks.models.catalogue import ATTENTION, NON_FINITE, PATHS, UNDER_EACH_ATTENTION
+from helpers.checks.models.catalogue import (
+    ATTENTION,
+    CRASH,
+    NON_FINITE,
+    PATHS,
+    UNDER_EACH_ATTENTION,
+)
 from helpers.checks.models.lengths import Sample
 from helpers.checks.models.locating import first_wrong_module, module_that_raised
 from helpers.checks.models.model_report import Disagreement
 from helpers.checks.models.paths import Logits
-from helpers.checks.models.routes import Candidate, Route
+from helpers.checks.models.refusals import is_refusal
+from helpers.checks.models.routes import PACKED, Candidate, Route
 from helpers.checks.models.scripts import script_for
 from helpers.checks.models.trials import Mismatch, Referee
 from helpers.errors import in_short
@@ -20,8 +27,9 @@ from helpers.numerics.nonfinite import first_nonfinite
 from helpers.numerics.rounding.judging import BLIND
 from helpers.numerics.tolerance import first_bad_row
 
-REFUSALS = (NotImplementedError, ValueError, ImportError, MemoryError, torch.OutOfMemoryError)
 LONGEST_SEALED = 140  # tokens; the test for equal bits needs another run
+PLAIN = "one plain forward pass"
+UNLOCATED = "it was not looked for"
 
 Pair = tuple[Route, Route]
 
@@ -31,45 +39,61 @@ class Examination:
 
     Args:
         build: Code that makes the model, for the scripts.
+        locate: Whether to shrink each finding, and to look for its first bad module.
+        keep_weights: Whether each path is watched once for changes to the weights.
 
     Attributes:
         evidence: What was found, by path.
         reasons: Why a path, or a part of it, was not compared.
         passed: The paths that agreed.
+        attentions: The implementations that agreed with eager.
     """
 
     def __init__(
-        self, candidate: Candidate, samples: list[Sample], dtype: torch.dtype, build: str
+        self,
+        candidate: Candidate,
+        samples: list[Sample],
+        dtype: torch.dtype,
+        build: str,
+        *,
+        locate: bool,
+        keep_weights: bool,
     ) -> None:
         self.candidate, self.samples, self.build = candidate, samples, build
+        self.locate, self.keep_weights = locate, keep_weights
         self.referee = Referee(dtype)
         self.evidence: dict[str, Disagreement] = {}
         self.reasons: dict[str, str] = {}
         self.passed: dict[str, None] = {}
+        self.attentions: list[str] = []
+        self._refused_length: str | None = None
         self._plain: dict[tuple[Callable[..., Logits], int], Logits] = {}
 
     def full_passes(self) -> None:
-        """Keep the samples whose plain logits are finite, since all else is held against those."""
-        for count, sample in enumerate(self.samples):
-            route = Route(self.candidate, paths.alone, sample)
-            try:
-                token = first_bad_row(self._expected(route))
-            except Exception as error:
-                self.reasons[f"{len(sample.ids):,} tokens or more"] = reason_for(error)
-            else:
-                if token is None:
-                    continue
-                self._not_finite(route, token)
-            self.samples = self.samples[:count]
-            return
+        """Keep the samples whose plain logits are finite, since all is compared with those."""
+        self.samples = [sample for sample in self.samples if self._plain_pass_works(sample)]
+
+    def _plain_pass_works(self, sample: Sample) -> bool:
+        route = Route(self.candidate, paths.alone, sample)
+        try:
+            token = first_bad_row(self._expected(route))
+        except Exception as error:
+            if not is_refusal(error):
+                self._crashed(CRASH, PLAIN, route, error)
+            elif not self._refused_length:
+                self._refused_length = f"at {len(sample.ids):,} tokens, {reason_for(error)}"
+            return False
+        if token is not None:
+            self._not_finite(route, token)
+        return token is None
 
     def path(self, name: str) -> None:
         path, candidate = PATHS[name], self.candidate
-        if path.run is paths.packed and not candidate.positions:
+        if path.run in PACKED and not candidate.positions:
             self.reasons[name] = "it takes no position_ids, so it cannot be told of a boundary"
             return
         # Some models count their positions from 2, unless they are given them.
-        given_positions = candidate.positions and path.run in (paths.left_padded, paths.packed)
+        given_positions = candidate.positions and path.run in (paths.left_padded, *PACKED)
         plain = paths.numbered if given_positions else paths.alone
         samples = [sample.with_few_steps() if path.stepwise else sample for sample in self.samples]
         pairs = [(Route(candidate, path.run, s), Route(candidate, plain, s)) for s in samples]
@@ -83,40 +107,45 @@ class Examination:
             for sample in self.samples
         ]
         pairs = [(route._replace(attention=other), route) for route in routes]
-        self._hold(ATTENTION, f"{other} attention against {first}", pairs, False)
+        if self._hold(ATTENTION, f"{other} attention against {first}", pairs, False):
+            self.attentions.append(other)
 
-    def _hold(self, name: str, does: str, pairs: Iterable[Pair], sealed: bool) -> None:
-        """Stop at the first pair that disagrees."""
-        accepted: set[Callable[..., Logits]] = set()
-        failures: list[tuple[Route, Exception]] = []
+    def _hold(self, name: str, does: str, pairs: list[Pair], sealed: bool) -> bool:
+        """Return whether the path passed. Stop at the first pair that disagrees or crashes."""
+        if self.keep_weights and pairs:
+            with suppress(Exception), self.candidate.snapshot:  # an error comes again below
+                pairs[0][0]()
+        agreed = False
         for actual, expected in pairs:
+            running = expected
             try:
                 wanted = self._expected(expected)
-            except Exception as error:
-                if name != ATTENTION or not accepted:  # otherwise another path reports it
-                    self.reasons.setdefault(name, reason_for(error))
-                continue
-            try:
+                running = actual
                 found = self.referee.compare(actual, got := actual(), expected, wanted)
                 if not found and sealed and len(wanted) <= LONGEST_SEALED:
                     found = self.referee.leak(actual, got, self._others(actual.sample))
             except Exception as error:
-                failures.append((actual, error))
+                if not is_refusal(error):
+                    self._crashed(name, does, running, error)
+                    return False
+                # A call that eager attention refuses too says nothing of the other implementation.
+                if not (name == ATTENTION and running is expected and agreed):
+                    where = f"with {running.attention}, " * (name == ATTENTION)
+                    where += f"at {len(running.sample.ids):,} tokens, " * agreed
+                    self.reasons.setdefault(name, where + reason_for(error))
                 continue
             if found:
-                return self._found(name, does, self.referee.smallest(found))
+                self._found(name, does, found)
+                return False
             if self.referee.loosest >= BLIND:
                 self.reasons[name] = f"in {self.referee.dtype}, rounding could hide any error"
             else:
-                accepted.add(actual.path)
-        for route, failure in failures:
-            if route.path in accepted and not isinstance(failure, REFUSALS):
-                return self._crashed(name, does, route, failure)
-            where = f"at {len(route.sample.ids):,} tokens, " * bool(accepted)
-            where = f"with {route.attention}, " * (name == ATTENTION) + where
-            self.reasons.setdefault(name, where + reason_for(failure))
-        if accepted:
+                agreed = True
+        if self._refused_length:
+            self.reasons.setdefault(name, self._refused_length)
+        if agreed:
             self.passed[name] = None
+        return agreed
 
     def _expected(self, route: Route) -> Logits:
         if route.attention:
@@ -132,9 +161,11 @@ class Examination:
         return pool[(torch.searchsorted(pool, sample.other, right=True) + 1) % len(pool)]
 
     def _found(self, name: str, does: str, found: Mismatch) -> None:
-        module = "it could not be watched"
-        with suppress(Exception):
-            module = first_wrong_module(found, self.referee.dtype)
+        module = UNLOCATED
+        if self.locate:
+            found, module = self.referee.smallest(found), "it could not be watched"
+            with suppress(Exception):
+                module = first_wrong_module(found, self.referee.dtype)
         script = script_for(self.build, found.actual, found.expected, found.allowed)
         length = len(found.actual.sample.ids)
         self._keep(
@@ -142,7 +173,7 @@ class Examination:
         )
 
     def _crashed(self, name: str, does: str, route: Route, error: Exception) -> None:
-        seen = f"{reason_for(error)}, although it accepts other lengths"
+        seen = reason_for(error)
         module = module_that_raised(error, self.candidate.inner)
         script, length = script_for(self.build, route, None), len(route.sample.ids)
         self._keep(Disagreement(name, does, length, 0, module, math.inf, seen, script))
@@ -154,7 +185,7 @@ class Examination:
             origin = first_nonfinite(inner, kwargs={"input_ids": ids[None], "use_cache": False})
         module = origin.module or "the model itself" if origin else "it could not be watched"
         seen = f"NaN or infinity, from {origin.operation}" if origin else "NaN or infinity"
-        script, does = script_for(self.build, route, None), "one plain forward pass"
+        script, does = script_for(self.build, route, None), PLAIN
         self._keep(Disagreement(NON_FINITE, does, len(ids), token, module, math.inf, seen, script))
 
     def _keep(self, found: Disagreement) -> None:

@@ -34,6 +34,8 @@ def check(options: Namespace) -> int:
             "findings": {name: asdict(found) for name, found in result.evidence.items()},
             "skipped": dict(result.reasons),
             "passed": result.passed,
+            "safe": result.safe,
+            "untried": result.untried,
             "covered": result.covered,
             "notes": result.notes,
         }

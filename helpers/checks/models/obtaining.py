@@ -2,6 +2,7 @@
 
 import os
 import pprint
+import textwrap
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from helpers.checks.models.configurations import config_of, is_architecture
+from helpers.checks.models.patches import patches_in
 from helpers.checks.models.routes import attention_of
 from helpers.checks.models.tiny import tiny_model
 from helpers.checks.models.untouched import quiet
@@ -21,11 +23,19 @@ HUB_IDS_TOO = ("gpt2", "openai-gpt", "ctrl")
 
 
 class Obtained(NamedTuple):
-    """What is called, the transformers model inside it, and code that sets `model`."""
+    """The model to check.
+
+    Attributes:
+        model: What is called.
+        inner: The transformers model inside it.
+        build: The first lines of a script. They set `model`, or fail if that cannot be done.
+        left_out: What the source has, and this model has not.
+    """
 
     model: nn.Module
     inner: Any
     build: str
+    left_out: tuple[str, ...] = ()
 
 
 def obtain(
@@ -36,26 +46,46 @@ def obtain(
     if isinstance(source, nn.Module) and not tiny:
         if device is not None:
             raise InputError("device is for a model that is loaded or shrunk; move yours yourself")
-        return Obtained(source, _usable(_inside(source)), _model_code(_inside(source)))
+        inner = _usable(_inside(source))
+        # Nothing tells whether its weights, hooks and code are those that a new load would give.
+        return Obtained(source, inner, _ask_for_model(f"the {type(source).__name__} in memory"))
     place, dtype = _available(device or "cpu"), dtype or torch.float32
+    if isinstance(source, nn.Module):
+        return _shrunk_like(_inside(source), seed, dtype, place)
     if tiny:
-        config = _inside(source).config if isinstance(source, nn.Module) else source
-        return _shrunk(config, seed, dtype, place)
-    if isinstance(source, nn.Module | PreTrainedConfig):
+        return _shrunk(source, seed, dtype, place)
+    if isinstance(source, PreTrainedConfig):
         raise InputError("a configuration has no weights: pass tiny=True, or a model")
     model = _usable(_load(source, dtype).to(place))
-    return Obtained(model, model, _model_code(model))
+    return Obtained(model, model, _build(model, _load_code(model)), _remote_code(model.config))
+
+
+def _shrunk_like(yours: Any, seed: int, dtype: torch.dtype, device: torch.device) -> Obtained:
+    small = _shrunk(yours.config, seed, dtype, device)
+    in_transformers = type(yours).__module__.startswith("transformers.")
+    if not (in_transformers or type(yours) is type(small.model)):
+        raise InputError(
+            f"tiny=True would check {type(small.model).__name__} in place of your "
+            f"{type(yours).__name__}; build yours from tiny_model(config).config instead"
+        )
+    return small._replace(left_out=("your own model's weights, hooks, patches and adapters",))
 
 
 def _shrunk(source: Any, seed: int, dtype: torch.dtype, device: torch.device) -> Obtained:
-    model = _usable(tiny_model(source, seed, dtype).to(device))
+    config = config_of(source)
+    model = _usable(tiny_model(config, seed, dtype).to(device))
     options = f"seed={seed}" + f", dtype={dtype}" * (dtype != torch.float32)
     lines = ["from helpers import tiny_model"]
     if isinstance(source, PreTrainedConfig):
         lines += [*_config_code(source), f"model = tiny_model(config, {options})"]
     else:
         lines += [f"model = tiny_model({os.fspath(source)!r}, {options})"]
-    return Obtained(model, model, "\n".join(lines) + _moved(model))
+    return Obtained(model, model, _build(model, lines), _remote_code(config))
+
+
+def _remote_code(config: PreTrainedConfig) -> tuple[str, ...]:
+    own = (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM")
+    return (f"the checkpoint's own code ({own}), for which transformers' stood in",) if own else ()
 
 
 def _available(device: Device) -> torch.device:
@@ -102,20 +132,28 @@ def _usable(inner: Any) -> Any:
     return inner
 
 
-def _model_code(model: Any) -> str:
+def _load_code(model: Any) -> list[str]:
     options = f"dtype={model.dtype}, attn_implementation={attention_of(model)!r}"
-    lines = ["from transformers import AutoModelForCausalLM"]
-    if model.name_or_path:
-        make = f"from_pretrained(\n    {model.name_or_path!r}, {options}\n)"
-    else:
-        lines += [*_config_code(model.config), "# Other weights. To use yours, set `model` first."]
-        lines += ["torch.manual_seed(0)"]
-        make = f"from_config(config, {options})"
-    return "\n".join([*lines, f"model = AutoModelForCausalLM.{make}{_moved(model)}"])
+    return [
+        "from transformers import AutoModelForCausalLM",
+        "model = AutoModelForCausalLM.from_pretrained(",
+        f"    {model.name_or_path!r}, trust_remote_code=False,",
+        f"    {options},",
+        ")",
+    ]
 
 
-def _moved(model: Any) -> str:
-    return f".to({str(model.device)!r})" * (model.device.type != "cpu")
+def _build(model: Any, lines: list[str]) -> str:
+    """Return code that runs `lines` to make `model`, if a new process would get the same one."""
+    if patches := patches_in(model):
+        return _ask_for_model(f"a {type(model).__name__} with patches to {some_of(patches)}")
+    moved = f".to({str(model.device)!r})" * (model.device.type != "cpu")
+    return 'if "model" not in globals():\n' + textwrap.indent("\n".join(lines) + moved, "    ")
+
+
+def _ask_for_model(what: str) -> str:
+    message = f"set `model` first: this script cannot rebuild what was checked, {what}"
+    return f'assert "model" in globals(), (\n    {message!r}\n)'
 
 
 def _config_code(config: PreTrainedConfig) -> list[str]:

@@ -2,7 +2,10 @@
 
 The sequence is `ids`, or `prompt` followed by `rest`, and `other` holds somebody else's tokens. A
 path returns the logits of the sequence's last tokens. A report prints these functions as they
-stand, so they use only torch, copy and each other.
+stand, so they use only torch, transformers, copy and each other.
+
+`alone` and `numbered` are the uncached references. No other call has an argument that a user would
+leave out, unless its path is a named variant.
 """
 
 import copy
@@ -27,7 +30,7 @@ def numbered(model: Any, ids: Ids) -> Logits:
 
 def after_another_call(model: Any, ids: Ids, other: Ids) -> Logits:
     model(input_ids=torch.cat([other, ids])[None])
-    return alone(model, ids)
+    return model(input_ids=ids[None]).logits[0]
 
 
 def followed(model: Any, ids: Ids, other: Ids) -> Logits:
@@ -40,7 +43,7 @@ def between(row: Ids, other: Ids) -> Int[Tensor, "3 tokens"]:
 
 
 def in_a_batch(model: Any, ids: Ids, other: Ids) -> Logits:
-    return model(input_ids=between(ids, other), use_cache=False).logits[1]
+    return model(input_ids=between(ids, other)).logits[1]
 
 
 def padded(ids: Ids, other: Ids, pad: int, left: bool) -> dict[str, Tensor]:
@@ -54,23 +57,39 @@ def padded(ids: Ids, other: Ids, pad: int, left: bool) -> dict[str, Tensor]:
 
 def right_padded(model: Any, ids: Ids, other: Ids, pad: int) -> Logits:
     batch = padded(ids, other, pad, left=False)
-    return model(**batch, use_cache=False).logits[1, : len(ids)]
+    return model(**batch).logits[1, : len(ids)]
 
 
 def left_padded(model: Any, ids: Ids, other: Ids, pad: int, positions: bool) -> Logits:
     batch = padded(ids, other, pad, left=True)
     if positions:
         batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
-    return model(**batch, use_cache=False).logits[1, len(other) :]
+    return model(**batch).logits[1, len(other) :]
+
+
+def left_padded_mask_only(model: Any, ids: Ids, other: Ids, pad: int) -> Logits:
+    return model(**padded(ids, other, pad, left=True)).logits[1, len(other) :]
+
+
+def packed_row(ids: Ids, other: Ids, **options: bool) -> dict[str, Any]:
+    from transformers import DataCollatorWithFlattening
+
+    collate = DataCollatorWithFlattening(**options)
+    row = collate([{"input_ids": other.tolist()}, {"input_ids": ids.tolist()}])
+    del row["labels"]
+    return {k: v.to(ids.device) if torch.is_tensor(v) else v for k, v in row.items()}
 
 
 def packed(model: Any, ids: Ids, other: Ids) -> Logits:
-    from transformers import DataCollatorWithFlattening
+    return model(**packed_row(ids, other)).logits[0, len(other) :]
 
-    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
-    row = collate([{"input_ids": other.tolist()}, {"input_ids": ids.tolist()}])
-    row = {k: v.to(ids.device) if torch.is_tensor(v) else v for k, v in row.items()}
-    del row["labels"]
+
+def packed_without_cache(model: Any, ids: Ids, other: Ids) -> Logits:
+    return model(**packed_row(ids, other), use_cache=False).logits[0, len(other) :]
+
+
+def packed_with_boundaries(model: Any, ids: Ids, other: Ids) -> Logits:
+    row = packed_row(ids, other, return_flash_attn_kwargs=True, return_seq_idx=True)
     return model(**row, use_cache=False).logits[0, len(other) :]
 
 
@@ -100,20 +119,31 @@ def in_pieces(model: Any, prompt: Ids, rest: Ids) -> Logits:
     return fed(model, [prompt, *rest.split(max(2, len(rest) // 2))])
 
 
+def unset_generation_config(model: Any) -> Any:
+    """Return a context in which the model's own generation settings are unset."""
+    from unittest.mock import patch
+
+    from transformers import GenerationConfig
+
+    if not hasattr(model, "generate"):
+        raise NotImplementedError("it has no generate method")
+    config = next(m.generation_config for m in model.modules() if hasattr(m, "generation_config"))
+    return patch.dict(vars(config), vars(GenerationConfig()))
+
+
 def forced(model: Any, rest: Ids, **inputs: Any) -> Float[Tensor, "batch steps vocabulary"]:
-    """`generate` is made to choose the tokens of `rest`, and gives its logits at each step."""
+    """Make `generate` choose the tokens of `rest`, and return its logits at each step."""
 
     def choose(so_far: Tensor, scores: Tensor) -> Tensor:
         return torch.zeros_like(scores).index_fill(1, next(choices), 1.0)
 
     choices = iter(torch.cat([rest, inputs["input_ids"][0, -1:]]).split(1))
     inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
-    settings: dict[str, Any] = dict(do_sample=False, num_beams=1, use_cache=True)
-    settings |= dict(num_return_sequences=1, max_time=None, stop_strings=None)
-    settings |= dict(disable_compile=True, output_logits=True, return_dict_in_generate=True)
-    result = model.generate(
-        **inputs, **settings, max_new_tokens=len(rest) + 1, logits_processor=[choose]
-    )
+    settings = dict(disable_compile=True, output_logits=True, return_dict_in_generate=True)
+    with unset_generation_config(model):
+        result = model.generate(
+            **inputs, **settings, max_new_tokens=len(rest) + 1, logits_processor=[choose]
+        )
     return torch.stack(result.logits, dim=1)
 
 
@@ -137,7 +167,6 @@ def prefilled_in_chunks(model: Any, prompt: Ids, rest: Ids) -> Logits:
 
 def after_a_prefix(model: Any, prompt: Ids, rest: Ids, **options: Any) -> Logits:
     cache = cache_of(model(input_ids=prompt[None], use_cache=True))
-    options["cache_implementation"] = None
     takes_all = cache.keys() & {"cache", "past_key_values"}
     for ending in (rest.flip(0), rest):  # two requests, each with its own copy of the cache
         ids = torch.cat([prompt, ending]) if takes_all else ending

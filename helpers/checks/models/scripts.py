@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from helpers.checks.models import paths
@@ -18,15 +19,17 @@ def script_for(build: str, actual: Route, expected: Route | None, allowed: float
     """A script that fails for as long as the two routes disagree.
 
     Args:
-        build: Code that sets `model`. The script skips it where there is a `model` already.
+        build: Code after which there is a `model`.
         expected: None if `actual` raises an error, or gives NaN.
         allowed: How far two logits may differ.
     """
     routes = {"expected": expected, "actual": actual} if expected else {"actual": actual}
     functions = _functions(route.path.__name__ for route in routes.values())
     imports = "import copy\n" * ("copy." in functions) + "import torch"
-    lines = ['if "model" not in globals():', textwrap.indent(build, "    "), "model.eval()"]
-    lines += ["with torch.no_grad():"]
+    contexts, device = "torch.no_grad()", actual.sample.ids.device.type
+    if torch.is_autocast_enabled(device):
+        contexts += f", torch.autocast({device!r}, {torch.get_autocast_dtype(device)})"
+    lines = [build, "model.eval()", f"with {contexts}:"]
     tokens: dict[str, str] = {}
     for name, route in routes.items():
         lines += [f"    {line}" for line in _call(name, route, tokens)]

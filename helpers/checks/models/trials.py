@@ -141,5 +141,6 @@ def cut_down(route: Route, fails: Callable[[Sample], bool]) -> Sample:
 
 
 def _allowed(got: Logits, wanted: Logits, limit: float) -> float:
-    gaps, sizes = (x.nan_to_num(0, 0, 0).abs() for x in (got.float() - wanted, wanted.float()))
+    gaps = (got.float() - wanted).masked_fill(got == wanted, 0).abs().nan_to_num(math.inf)
+    sizes = wanted.float().nan_to_num(0, 0, 0).abs()
     return min(float(gaps.max()) / 4, ONE_VALUE * limit * float(sizes.median()))
