@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import tarfile
-import tempfile
 from fnmatch import fnmatch
 from importlib.metadata import distribution
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 from helpers.errors import Failure
 from helpers.publish.archives import extract
+from helpers.runtime.files import scratch_beside
 
 
 class Script(NamedTuple):
@@ -70,14 +70,14 @@ def _licence_of(package: str) -> str:
 
 def _fetch(script: Script, folder: Path) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+    with scratch_beside(folder) as scratch:
         command = ["npm", "pack", "--silent", "--fetch-retries=0", script.package]
         subprocess.run(command, cwd=scratch, check=True, capture_output=True, timeout=180)
         wanted = [f"package/{pattern}" for pattern in (script.entry, *script.companions)]
-        with tarfile.open(next(Path(scratch).glob("*.tgz"))) as archive:
+        with tarfile.open(next(scratch.glob("*.tgz"))) as archive:
             members = [m for m in archive if any(fnmatch(m.name, pattern) for pattern in wanted)]
-            extract(archive, members, scratch)
-        Path(scratch, "package").rename(folder)
+            extract(archive, members, str(scratch))
+        (scratch / "package").rename(folder)
 
 
 def settings(cache: Path, static: Path) -> dict[str, object]:

@@ -45,8 +45,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Make a folder that becomes `path` if the block succeeds. An empty one there is replaced."""
     target = Path(os.path.realpath(path))
-    with scratch_beside(target) as scratch:
-        (draft := scratch / "draft").mkdir()
+    with scratch_beside(target) as draft:
         yield draft
         _copy_permissions(target, draft)
         draft.replace(target)
@@ -54,9 +53,10 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_beside(target: Path) -> Iterator[Path]:
-    """Make a private temporary folder, from which a rename can reach `target`.
+    """Make an empty temporary folder, from which a rename can reach `target`.
 
-    It holds a file named "lock". If its owner is killed, the next writer of `target` removes it.
+    It lies in a private folder with a lock. If its owner is killed, the lock is released, and the
+    next writer of `target` removes both.
     """
     _remove_abandoned(target)
     while True:
@@ -69,7 +69,8 @@ def scratch_beside(target: Path) -> Iterator[Path]:
             with suppress(OSError):  # on a filesystem without locks, nobody can remove it either
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if os.fstat(lock).st_nlink and (scratch / "lock").exists():
-                yield scratch
+                (scratch / "files").mkdir()
+                yield scratch / "files"
                 return
         finally:
             os.close(lock)  # first, since NFS cannot remove a folder with an open file
@@ -87,7 +88,7 @@ def _remove_abandoned(target: Path) -> None:
         # An error means that its writer is alive, or that it is another user's.
         with suppress(OSError), open(scratch / "lock", "ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(scratch)
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _open_unnamed(folder: Path) -> int | None:

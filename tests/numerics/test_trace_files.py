@@ -132,8 +132,8 @@ def test_a_path_that_cannot_be_written_is_refused_before_the_run(tmp_path, name,
 
 
 def test_a_failed_run_or_write_leaves_the_old_file(good, monkeypatch):
-    def half(saved, path):
-        path.write_bytes(b"half")
+    def half(saved, file):
+        file.write(b"half")
         raise OSError(28, "No space left on device")
 
     before = good.read_bytes()
@@ -145,6 +145,20 @@ def test_a_failed_run_or_write_leaves_the_old_file(good, monkeypatch):
     with pytest.raises(InputError, match="cannot be written: No space"):
         trace(fixed_model(), X, to=good)
     assert good.read_bytes() == before and list(good.parent.iterdir()) == [good]
+
+
+def test_a_replaced_trace_keeps_its_permissions_and_its_link(good):
+    good.chmod(0o600)
+    (link := good.with_name("link")).symlink_to(good.name)
+    before = good.read_bytes()
+    trace(fixed_model(), X + 1, to=link, sensitivity=False)
+    assert link.is_symlink() and good.read_bytes() != before
+    assert good.stat().st_mode & 0o777 == 0o600
+
+
+def test_an_os_error_from_the_model_is_not_blamed_on_the_file(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        trace(Returns((tmp_path / "absent").read_bytes), to=tmp_path / "a.trace")
 
 
 DAMAGE = {

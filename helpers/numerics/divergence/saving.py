@@ -1,10 +1,9 @@
 """Save a run of a model, to compare it with one from another process, release or machine."""
 
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from helpers.numerics.divergence.trace_file import Saved, SavedRun, write_trace
 from helpers.numerics.divergence.tracing import Trace
 from helpers.numerics.model_run import Run, Select
 from helpers.numerics.nested import tensors_in
+from helpers.runtime.files import atomic_file
 
 
 def trace(
@@ -42,7 +42,8 @@ def trace(
     Args:
         model: Any torch module.
         *inputs: Its arguments.
-        to: The file to write. One that exists is replaced, once the new one is whole.
+        to: The file to write. One that exists is replaced, once the new one is whole, and its
+            permissions are kept.
         kwargs: Its keyword arguments, such as a tokenizer's result.
         select: Cuts each tensor to the part that is to be kept.
         gradients: Save the backward pass too, and the weights.
@@ -59,12 +60,15 @@ def trace(
     if not isinstance(model, nn.Module):
         raise TypeError("the model must be a torch module; wrap a plain function in one")
     path = Path(to).expanduser()
-    with _replacing(path) as draft:
+    with ExitStack() as stack:  # so that an OSError from the model is not blamed on the file
+        with _naming(path):
+            _check_writable(path)
+            file = stack.enter_context(atomic_file(path))
         saved = capture(model, inputs, kwargs, select, gradients, loss, sensitivity)
         if not any(x.numel() for made in saved.runs[-1].made.values() for x in made.values()):
             raise ValueError("no module returned any values, so there is nothing to save")
-        with _naming(path):
-            write_trace(saved, draft)
+        with _naming(path), stack.pop_all():
+            write_trace(saved, file)
     return path
 
 
@@ -108,29 +112,14 @@ def _kept(live: Trace, sensitivity: bool) -> SavedRun:
     return kept
 
 
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A new file beside `path`, which takes its place if all goes well."""
-    with _naming(path):
-        target = Path(os.path.realpath(path))
-        if target.exists() and not target.is_file():
-            raise InputError(f"{path}: is not a regular file; to= takes the name of one")
-        if not target.parent.exists():
-            raise InputError(f"{path}: its folder does not exist")
-        if target.exists() and not os.access(target, os.W_OK):
-            raise InputError(f"{path}: is read-only")
-        folder = tempfile.TemporaryDirectory(prefix=".trace-", dir=target.parent)
-    with folder:
-        draft = Path(folder.name, target.name)
-        with _naming(path):
-            draft.touch()
-            mode = draft.stat().st_mode  # safetensors may leave a file that only its owner reads
-        yield draft
-        with _naming(path):
-            draft.chmod(mode)
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.replace(target)
+def _check_writable(path: Path) -> None:
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise InputError(f"{path}: is not a regular file; to= takes the name of one")
+    if not target.parent.exists():
+        raise InputError(f"{path}: its folder does not exist")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise InputError(f"{path}: is read-only")
 
 
 @contextmanager

@@ -8,11 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from helpers.checkpoints.files import JSON_LIMIT, open_file, parse_object
@@ -34,8 +33,18 @@ FORMAT = 1
 KEY = "casebook_trace"  # in the metadata, with a JSON object as its text
 DIGEST = f"{KEY}_sha256"  # of that text
 MARK = re.compile(rb'"%s(_sha256)?"\s*:\s*"' % KEY.encode())
-NATIVE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool, torch.uint8}
-NATIVE |= {torch.int64, torch.int32, torch.int16, torch.int8}  # others are stored as their bytes
+NATIVE = {  # with their names in safetensors; others are stored as their bytes
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
 
 
 class SavedRun(Trace):
@@ -83,7 +92,7 @@ def is_trace(path: Path) -> bool:
         return file.read(1) == b"{" and bool(MARK.search(file.read(min(length, JSON_LIMIT))))
 
 
-def write_trace(saved: Saved, path: Path) -> None:
+def write_trace(saved: Saved, file: BinaryIO) -> None:
     """Equal tensors are stored once: most outputs are some other module's input."""
     tensors: dict[str, Tensor] = {}
     known: dict[tuple[str, tuple[int, ...], str], str] = {}
@@ -112,16 +121,31 @@ def write_trace(saved: Saved, path: Path) -> None:
         "summed": saved.summed,
         "tensors": {key: kind for kind, key in known.items()},
     }
-    owners: set[int] = set()
-    for key, values in tensors.items():  # safetensors refuses two views of one piece of memory
-        if (memory := values.untyped_storage().data_ptr()) in owners:
-            tensors[key] = values.clone()
-        owners.add(memory)
-    text = json.dumps(contents, separators=(",", ":")).encode()
-    save_file(tensors, path, {KEY: text.decode(), DIGEST: hashlib.sha256(text).hexdigest()})
-    with path.open("rb") as file:
-        if int.from_bytes(file.read(8), "little") > JSON_LIMIT:  # nothing could read it
-            raise SafetensorError(f"its list of calls is past the limit of {JSON_LIMIT:,} bytes")
+    text = json.dumps(contents, separators=(",", ":"))
+    _write_safetensors(
+        tensors, {KEY: text, DIGEST: hashlib.sha256(text.encode()).hexdigest()}, file
+    )
+
+
+def _write_safetensors(
+    tensors: dict[str, Tensor], metadata: dict[str, str], file: BinaryIO
+) -> None:
+    """Stream to an open file. `save_file` needs a named one, and `save` copies every tensor."""
+    keys = sorted(tensors, key=lambda key: -tensors[key].element_size())  # so that each is aligned
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for key in keys:
+        values = tensors[key]
+        start, end = end, end + values.nbytes
+        dtype = NATIVE[values.dtype]
+        entries[key] = {"dtype": dtype, "shape": values.shape, "data_offsets": [start, end]}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    if len(header) > JSON_LIMIT:  # nothing could read it
+        raise SafetensorError(f"its list of calls is past the limit of {JSON_LIMIT:,} bytes")
+    file.write(len(header).to_bytes(8, "little") + header)
+    for key in keys:
+        file.write(bytes_of(tensors[key]).numpy().data)
 
 
 def read_trace(name: str | os.PathLike[str]) -> Saved:

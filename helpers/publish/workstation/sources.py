@@ -1,7 +1,6 @@
 """The kernel packages' releases: download them, find them in a folder, and unpack them."""
 
 import tarfile
-import tempfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from helpers.errors import InputError
 from helpers.publish.archives import extract
 from helpers.publish.workstation import pip
+from helpers.runtime.files import scratch_beside
 
 SOURCE_RELEASES = ("mamba-ssm", "causal-conv1d", "flash-attn")  # any other comes as a wheel
 
@@ -20,9 +20,9 @@ def download(pins: Mapping[str, str], folder: Path) -> dict[str, Path]:
         if _file(name, version, folder) is None:
             print(f"downloading {name} {version}", flush=True)
             kind = "--no-binary" if name in SOURCE_RELEASES else "--only-binary"
-            with tempfile.TemporaryDirectory(dir=folder) as scratch:  # so that none is half there
+            with scratch_beside(folder / name) as scratch:  # so that none is half there
                 pip.run("download", "-q", kind, name, "-d", scratch, f"{name}=={version}")
-                for file in Path(scratch).iterdir():
+                for file in scratch.iterdir():
                     file.rename(folder / file.name)
     return find(pins, folder)
 
@@ -42,11 +42,11 @@ def unpack(archive: Path, into: Path) -> Path:
     target = into / archive.name.removesuffix(".tar.gz")
     if not target.is_dir():
         into.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=into) as scratch:
+        with scratch_beside(target) as scratch:
             try:
                 with tarfile.open(archive) as opened:
-                    extract(opened, opened, scratch)
-                (top,) = Path(scratch).iterdir()
+                    extract(opened, opened, str(scratch))
+                (top,) = scratch.iterdir()
             except (tarfile.TarError, EOFError, zlib.error, ValueError) as error:
                 raise InputError(
                     f"{archive}: not a whole source release; delete it and download it again"

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from safetensors.torch import save_file
 
 from helpers.checkpoints.reader import INDEX
 from helpers.errors import InputError
+from helpers.runtime.files import atomic_folder
 from helpers.systems.mamba2.megatron.loader import Loaded
 
 
@@ -25,12 +25,10 @@ def export(loaded: Loaded, folder: str | os.PathLike[str], shard_size: str = "2G
     documents = {"config.json": asdict(loaded.model.config), "receipt.json": asdict(loaded.receipt)}
     if split.is_sharded:
         documents[INDEX] = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        (draft := Path(scratch, "export")).mkdir()
+    with atomic_folder(folder) as draft:
         for shard, names in split.filename_to_tensors.items():
             save_file(
                 {name: weights[name].cpu() for name in names}, draft / shard, {"format": "pt"}
             )
         for name, document in documents.items():
             (draft / name).write_text(json.dumps(document, indent=2) + "\n")
-        draft.replace(folder)
