@@ -15,7 +15,7 @@ from helpers.numerics.conversion import as_tensor
 from helpers.numerics.report import counted
 from helpers.numerics.rounding.judging import BLIND, ID_STEPS, Judge, Reference
 from helpers.numerics.rounding.precision import working_dtype
-from helpers.numerics.tolerance import first_bad_row
+from helpers.numerics.tolerance import first_bad_row, require_float_dtype
 
 Decode = Callable[[Int[Tensor, "batch total"], int], Iterable[Any]]
 Steps = list[Shaped[Tensor, "batch ..."]]
@@ -42,6 +42,7 @@ def check_decode(
         dtype: The precision computed in. The default is that of the eager outputs, or the half
             precision that they turn out to come from.
     """
+    require_float_dtype(dtype)
     phases = [Phase(*phase) for phase in schedule]
     if not phases or not all(p.batch >= 1 and 1 <= p.prompt < p.total for p in phases):
         raise ValueError(
@@ -133,4 +134,9 @@ def _right_steps(eager: Decode, tokens: Tensor, phase: Phase) -> Steps:
     if steps[0].ndim < 1 or len(steps[0]) != phase.batch or not steps[0].numel():
         shape = [len(steps), *steps[0].shape]
         raise ValueError(f"eager gave {shape}, not [steps, {phase.batch}, ...] with values in it")
+    if len(steps) < phase.total - phase.prompt - 1:
+        raise ValueError(
+            f"eager gave {counted(len(steps), 'step')} from {phase.prompt} to {phase.total} "
+            "tokens, so the rest would not be compared; return one output for each decode step"
+        )
     return steps

@@ -89,8 +89,5 @@ class Parity(Check):
         """Every phase was compared, and rounding explains every difference."""
         return all(outcome.verdict in PASSES for outcome in self.phases)
 
-    def __bool__(self) -> bool:
-        return self.ok
-
     def __str__(self) -> str:
         return "\n".join([*map(str, self.phases), *(f"note: {note}" for note in self.notes)])

@@ -78,7 +78,14 @@ class Run(NamedTuple):
 
     def repeatable(self) -> "Run":
         """This run as it stands now, to be repeated after it has been made."""
-        return self if self.start else self.copied()._replace(start=State(self.model))
+        from helpers.numerics.divergence.deep_state import DeepState  # it imports this module
+
+        if self.start:
+            return self
+        twin = self.copied()
+        given = {id(value) for value in (*self.args, *self.kwargs.values())}
+        uncopied = [value for value in (*twin.args, *twin.kwargs.values()) if id(value) in given]
+        return twin._replace(start=DeepState(self.model, uncopied))
 
     @contextmanager
     def from_start(self) -> Iterator["Run"]:

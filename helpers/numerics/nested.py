@@ -2,14 +2,18 @@
 
 import copy
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from logging import Logger
+from types import MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 NUMBER = bool | int | float | complex | np.number | np.bool_
-DEEPEST_OBJECT = 4  # a cache holds layers, which hold tensors
+ARRAYS = (Tensor, np.ndarray)
+DEEPEST_OBJECT = 32  # only there to end the recursion in a long chain of objects
 
 
 class Leaf(NamedTuple):
@@ -28,16 +32,29 @@ def tensors_in(result: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
         yield from tensors_in(part, path + step)
 
 
-def leaves(result: Any, keys: tuple[Any, ...] = (), path: str = "") -> Iterator[Leaf]:
-    """Every part that is not None: numbers, text, and the arrays that an object keeps."""
+def leaves(
+    result: Any, keys: tuple[Any, ...] = (), path: str = "", kept: tuple[type, ...] = ARRAYS
+) -> Iterator[Leaf]:
+    """Every part that is not None: numbers, text, and what an object holds of the `kept` types."""
     if is_numeric(result):
         yield Leaf(keys, path, result)
     elif isinstance(result, Mapping | tuple | list) or dataclasses.is_dataclass(result):
         for key, step, part in _parts(result):
-            yield from leaves(part, (*keys, key), path + step)
+            yield from leaves(part, (*keys, key), path + step, kept)
     elif result is not None:
         itself = Leaf(keys, path, result)
-        yield from list(_arrays_kept(itself, DEEPEST_OBJECT)) or [itself]
+        yield from _kept_by(itself, kept, DEEPEST_OBJECT, set()) or [itself]
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return an object's instance attributes, those in `__slots__` too."""
+    attributes = dict(getattr(value, "__dict__", {}))
+    for kind in type(value).__mro__:
+        if "__slots__" in vars(kind):
+            for name, member in vars(kind).items():
+                if isinstance(member, MemberDescriptorType) and hasattr(value, name):
+                    attributes[name] = getattr(value, name)
+    return attributes
 
 
 def is_numeric(value: Any) -> bool:
@@ -83,11 +100,25 @@ def _parts(result: Any) -> list[tuple[Any, str, Any]]:
     return []
 
 
-def _arrays_kept(owner: Leaf, depth: int) -> Iterator[Leaf]:
-    """The arrays among a plain object's attributes. Modules and functions are not entered."""
-    if isinstance(owner.value, Tensor | np.ndarray):
-        yield owner
-    elif depth and not callable(owner.value):
-        attributes = getattr(owner.value, "__dict__", {}).items()
-        for key, step, part in _parts(owner.value) or [(k, f".{k}", v) for k, v in attributes]:
-            yield from _arrays_kept(Leaf((*owner.keys, key), owner.path + step, part), depth - 1)
+def _kept_by(owner: Leaf, kept: tuple[type, ...], depth: int, closed: set[int]) -> list[Leaf]:
+    """Return the values of the `kept` types in an object. Modules and functions are not entered.
+
+    `closed` has the objects that enclose this one, and those that are known to hold nothing.
+    """
+    value = owner.value
+    if isinstance(value, kept):
+        return [owner]
+    if not depth or id(value) in closed:
+        return []
+    if callable(value) or isinstance(value, ModuleType | Logger):
+        return []
+    closed.add(id(value))
+    parts = _parts(list(value) if isinstance(value, deque) else value)
+    found = []
+    for key, step, part in parts or [(k, f".{k}", v) for k, v in attributes_of(value).items()]:
+        found += _kept_by(
+            Leaf((*owner.keys, key), owner.path + step, part), kept, depth - 1, closed
+        )
+    if found:
+        closed.remove(id(value))
+    return found

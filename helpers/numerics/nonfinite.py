@@ -1,21 +1,25 @@
 """Find the operation that makes the NaN or the infinity which reaches a model's result."""
 
+import math
 import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from helpers.numerics import wrappers
+from helpers.numerics.conversion import as_dense
 from helpers.numerics.model_run import Run
-from helpers.numerics.nested import tensors_in
+from helpers.numerics.nested import ARRAYS, is_numeric, leaves, tensors_in
 from helpers.numerics.origins import NonFinite, Origins, can_be_nonfinite, nonfinite_kind
 
 COMPILED = "compiled or fused code: run one operator at a time, all is finite"
+OUTSIDE = "code outside PyTorch, such as NumPy's or Python's arithmetic"
 
 
 def first_nonfinite(
@@ -28,6 +32,7 @@ def first_nonfinite(
 
     A value that never reaches the result, such as a mask's minus infinity, is no finding. The
     backward pass is checked if the result has one. The model is left as one plain call leaves it.
+    The result includes numbers, NumPy arrays, and what an object such as a KV cache holds.
 
     Args:
         kwargs: Keyword arguments of the model.
@@ -50,8 +55,9 @@ def first_nonfinite(
         return found
     differentiates = torch.is_grad_enabled()
     with unwatched.from_start() as again, torch.set_grad_enabled(differentiates):
-        outputs = _outputs(again)
-        for backward, tensors in enumerate([outputs, _gradients(again, outputs, nullcontext())]):
+        outputs, others = _outputs(_result(again))
+        forward = outputs + others
+        for backward, tensors in enumerate([forward, _gradients(again, outputs, nullcontext())]):
             if kind := next(filter(None, map(nonfinite_kind, tensors)), None):
                 return NonFinite("", COMPILED, kind, bool(backward))
     return None
@@ -72,38 +78,73 @@ def _watched(run: Run) -> NonFinite | None:
         for name, values in [*module.named_parameters("", False), *module.named_buffers("", False)]:
             if not nn.parameter.is_lazy(values):
                 watcher.account_for(values, watcher.names[id(module)], f"its stored {name}", True)
-    for path, values in _inputs(run):
-        watcher.account_for(values, "", path, maybe_mask=True)
+    for _, path, values in (*leaves(run.args, path="input"), *leaves(run.kwargs, path="input")):
+        if isinstance(values, Tensor):
+            watcher.account_for(values, "", path, maybe_mask=True)
     with (
         register_module_forward_pre_hook(watcher.enter),
         register_module_forward_hook(watcher.leave, always_call=True),
         watcher,
     ):
-        outputs = _outputs(run)
-    if not any(can_be_nonfinite(values) and values.numel() for values in outputs):
+        result = _result(run)
+    outputs, others = _outputs(result)
+    if not any(can_be_nonfinite(values) and values.numel() for values in outputs + others):
         raise ValueError("the model returned no floating-point tensor, so nothing was checked")
-    return watcher.origin_of(outputs) or watcher.origin_of(_gradients(run, outputs, watcher))
+    if found := watcher.origin_of(outputs):
+        return found
+    if kind := next(filter(None, map(nonfinite_kind, others)), None):
+        return watcher.read_out or NonFinite("", OUTSIDE, kind)
+    return watcher.origin_of(_gradients(run, outputs, watcher))
 
 
 def _inputs(run: Run) -> list[tuple[str, Tensor]]:
     return [*tensors_in(run.args, "input"), *tensors_in(run.kwargs, "input")]
 
 
-def _outputs(run: Run) -> list[Tensor]:
+def _result(run: Run) -> Any:
     result = run.model(*run.args, **run.kwargs)
-    return [values for _, values in tensors_in(run.loss(result) if run.loss else result)]
+    return run.loss(result) if run.loss else result
+
+
+def _outputs(result: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the result's tensors, and its other numbers as tensors.
+
+    An object may also keep a mask, or a setting such as a limit of infinity. Those are left out.
+    """
+    direct = {leaf.path for leaf in leaves(result, kept=())}
+    tensors, others = [], []
+    for _, path, value in leaves(result, kept=(*ARRAYS, float, np.floating)):
+        if not is_numeric(value) or (path not in direct and _is_meant(value)):
+            continue
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            continue
+        if isinstance(value, np.ndarray) and isinstance(value.base, Tensor):  # from numpy()
+            tensors += [value.base] if nonfinite_kind(as_dense(value)) else []
+        others.append(as_dense(value))
+    return tensors, others
+
+
+def _is_meant(value: Any) -> bool:
+    """Return whether it is an infinite setting, or a mask: zeros and minus infinity."""
+    if not isinstance(value, ARRAYS):
+        return math.isinf(value)
+    if not isinstance(value, Tensor) or nonfinite_kind(value) != "infinity":
+        return False
+    values = as_dense(value)
+    return bool(((values == 0) | (values == -math.inf)).all())
 
 
 def _gradients(
     run: Run, outputs: list[Tensor], watcher: AbstractContextManager[Any]
 ) -> list[Tensor]:
     outputs = [values for values in outputs if values.requires_grad]
-    leaves = [t for t in (*run.model.parameters(), *dict(_inputs(run)).values()) if t.requires_grad]
-    if not (outputs and leaves):
+    inputs = [t for t in (*run.model.parameters(), *dict(_inputs(run)).values()) if t.requires_grad]
+    if not (outputs and inputs):
         return []
     pulls = [torch.ones_like(values) if run.loss else _pull(values) for values in outputs]
     with watcher:  # unlike backward(), this leaves each parameter's .grad as it was
-        gradients = torch.autograd.grad(outputs, leaves, pulls, allow_unused=True)
+        gradients = torch.autograd.grad(outputs, inputs, pulls, allow_unused=True)
     return [gradient for gradient in gradients if gradient is not None]
 
 

@@ -53,6 +53,7 @@ class Origins(Experiment):
         self.names = {id(module): plain[name] for name, module in model.named_modules()}
         self.origins: WeakKeyDictionary[Any, NonFinite] = WeakKeyDictionary()
         self.running = [""]
+        self.read_out: NonFinite | None = None  # that of the first such number that Python read
         self.history = [(-1, "")]  # from this autograd node on, this module was running
 
     def enter(self, module: nn.Module, args: Any) -> None:
@@ -90,6 +91,8 @@ class Origins(Experiment):
         named = {key: value for key, value in kwargs.items() if key != "out"}
         inherited = self.origin_of(values for _, values in tensors_in((read, named)))
         result = func(*args, **kwargs)
+        if isinstance(result, float):  # as from item()
+            self.read_out = self.read_out or inherited
         constant = any(isinstance(a, float) and math.isinf(a) for a in (*args, *named.values()))
         for _, values in tensors_in(result):
             if kind := nonfinite_kind(values):

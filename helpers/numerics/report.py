@@ -25,6 +25,9 @@ class Check(Report):
         if not self.ok:
             raise AssertionError(str(self))
 
+    def __bool__(self) -> bool:
+        return self.ok
+
 
 @dataclass(frozen=True, repr=False)
 class Verdict(Check):
@@ -50,7 +53,7 @@ class Verdict(Check):
 
     @property
     def skipped(self) -> frozenset[str]:
-        """The names of what could not be looked for."""
+        """The names of what could not be looked for, in whole or in part."""
         return frozenset(self.reasons)
 
     @property
@@ -62,8 +65,8 @@ class Verdict(Check):
         """Raise an AssertionError, whose message is the whole report, unless `ok`.
 
         Args:
-            require: Findings that must have been looked for. Without this, a test can pass
-                because its experiment was skipped.
+            require: Findings that must have been looked for in full. Without this, a test can
+                pass because an experiment was skipped.
         """
         __tracebackhide__ = True  # pytest then points at the caller's line
         required = {require} if isinstance(require, str) else set(require)
@@ -72,9 +75,6 @@ class Verdict(Check):
         super().assert_ok()
         if missed := sorted(required & self._not_looked_for()):
             raise AssertionError(f"could not look for {', '.join(missed)}\n{self}")
-
-    def __bool__(self) -> bool:
-        return self.ok
 
     def __str__(self) -> str:
         lines = [f"{'ok' if self.ok else 'NOT OK'}: {', '.join(self.evidence) or 'no findings'}"]

@@ -30,6 +30,12 @@ def storage_allowance(*dtypes: torch.dtype) -> float:
     return max((torch.finfo(dtype).eps / 2 for dtype in dtypes if is_fp8(dtype)), default=0.0)
 
 
+def require_float_dtype(dtype: torch.dtype | None) -> None:
+    """Raise ValueError unless a tool's `dtype=` is None or a floating-point dtype."""
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ValueError(f"dtype must be a floating-point torch dtype, not {dtype!r}")
+
+
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
@@ -89,6 +95,18 @@ def nans_in(values: Shaped[Tensor, "..."]) -> int:
     return sum(
         int((piece.float() if piece.itemsize == 1 else piece).isnan().sum()) for piece in pieces
     )
+
+
+def is_mostly_nonfinite(values: Shaped[Tensor, "..."]) -> bool:
+    """Return whether NaN and +inf are at least as many as the finite values. -inf may be a mask."""
+    if not is_inexact(values.dtype):
+        return False
+    broken = finite = 0
+    for piece in as_tensor(values).reshape(-1).split(PIECE):
+        wide = piece.float() if piece.itemsize == 1 else piece
+        broken += int((wide.isnan() | wide.isposinf()).sum())
+        finite += int(wide.isfinite().sum())
+    return broken >= max(finite, 1)
 
 
 def first_bad_row(values: Shaped[Tensor, "rows ..."]) -> int | None:

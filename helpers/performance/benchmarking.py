@@ -14,7 +14,14 @@ from torch import Tensor
 from helpers.numerics.comparison import compare
 from helpers.numerics.conversion import as_dense
 from helpers.numerics.nested import is_numeric, leaves
-from helpers.numerics.tolerance import allowance, gap_between, is_fp8, nans_in, storage_allowance
+from helpers.numerics.tolerance import (
+    allowance,
+    gap_between,
+    is_fp8,
+    is_mostly_nonfinite,
+    nans_in,
+    storage_allowance,
+)
 from helpers.performance import memory
 from helpers.performance.benchmark_results import Benchmark, Point
 from helpers.performance.timing import seconds, time_calls
@@ -52,6 +59,8 @@ def benchmark(
     sizes, names = list(sizes), list(contenders)
     if not sizes or not names or repeats < 1:
         raise ValueError("a benchmark needs at least one contender, one size and one repeat")
+    if tolerance is not None and not tolerance >= 0:
+        raise ValueError(f"tolerance must be a relative error of 0 or more, not {tolerance!r}")
     reference = reference or names[0]
     if unknown := {reference, *unchecked} - set(names):
         raise ValueError(f"{sorted(unknown)} is not among the contenders {names}")
@@ -140,9 +149,10 @@ class _Round:
             said = "returns no tensor with values, so nothing can be checked against it"
             raise ValueError(f"{self.reference} {said}")
         for path, values in result.items():
-            if 0 < values.numel() == nans_in(values):
+            if is_mostly_nonfinite(values):
                 self.expected = []
-                return f"result{path} is all NaN"
+                what = "all NaN" if nans_in(values) == values.numel() else "mostly NaN or infinity"
+                return f"result{path} is {what}"
         if not (self.expected and _same(result, self.expected[0])):
             self.expected.append({path: t.to("cpu", copy=True) for path, t in result.items()})
         return ""

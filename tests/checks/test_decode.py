@@ -71,6 +71,14 @@ def test_a_schedule_that_tests_nothing_is_refused(schedule):
         check_decode(None, None, schedule, vocab_size=5)
 
 
+def test_decoders_that_both_stop_after_the_prefill_do_not_pass(eager):
+    def prefill(tokens, prompt):
+        return eager(tokens, prompt)[:1]
+
+    with pytest.raises(ValueError, match="one output for each decode step"):
+        check_decode(prefill, prefill, SCHEDULE, vocab_size=50)
+
+
 def test_the_first_failing_phase_comes_before_an_earlier_rounding(eager):
     def graphed(tokens, prompt):
         steps = eager(tokens, prompt)

@@ -1,3 +1,6 @@
+from collections import deque
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -116,3 +119,47 @@ def test_flex_attention_runs_under_the_watcher():
     x = torch.rand(1, 1, 4, 16)
     assert first_nonfinite(Flex(), x) is None
     assert first_nonfinite(Flex(), -x).operation == "aten.log"
+
+
+class Slotted:
+    __slots__ = ("values",)
+
+    def __init__(self, values):
+        self.values = values
+
+
+def in_a_cache(values):
+    cache = transformers.DynamicCache()
+    cache.update(values, values, 0)
+    return cache
+
+
+HOLDERS = {
+    "cache": in_a_cache,
+    "float": lambda values: values.sum().item(),
+    "array": lambda values: values.numpy(),
+    "slots": Slotted,
+    "deque": lambda values: deque([values]),
+    "deep": lambda values: Slotted([Slotted({"a": Slotted([[values]])})]),
+    "float in an object": lambda values: SimpleNamespace(loss=values.sum().item()),
+}
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_a_nan_is_found_in_any_part_of_the_result(hold):
+    model, x = Apply(lambda x: {"logits": 2 * x, "more": hold(x.sqrt())}), torch.ones(1, 1, 2, 4)
+    assert first_nonfinite(model, x) is None
+    assert first_nonfinite(model, -x).operation == "aten.sqrt"
+
+
+def test_a_nan_that_numpy_makes_or_a_given_cache_holds_is_named_as_such():
+    x = torch.ones(1, 1, 2, 4)
+    assert "outside PyTorch" in first_nonfinite(Apply(lambda x: x.numpy() * np.nan), x).operation
+    found = first_nonfinite(Apply(lambda cache: 2 * cache.values), Slotted(x * torch.nan))
+    assert found.operation == "input[0].values"
+
+
+def test_a_mask_or_an_infinite_setting_in_an_object_is_no_finding():
+    kept = SimpleNamespace(mask=torch.full((3, 3), -torch.inf).triu(1), limit=(0.0, np.inf))
+    kept.itself = kept
+    assert first_nonfinite(Apply(lambda x: (x, kept)), torch.ones(2)) is None

@@ -3,7 +3,9 @@
 import copy
 import warnings
 from collections import OrderedDict
+from types import SimpleNamespace
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -206,3 +208,53 @@ def test_full_agreement_gives_no_warning():
     small = Small("GPT2", torch.float32, 0)
     with warnings.catch_warnings(action="error", category=PartlyCompared):
         assert first_divergence(small.model, small.model, small.ids, gradients=True) is None
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_result_that_is_mostly_not_finite_is_not_agreement(value):
+    model = returning(nn.Linear(8, 8), lambda y: y.index_fill(0, torch.arange(3), value))
+    with pytest.raises(ValueError, match="mostly NaN or infinity"):
+        first_divergence(model, model, torch.randn(4, 8))
+
+
+def test_nan_gradients_in_both_models_are_not_agreement():
+    model = returning(nn.Linear(8, 8), lambda y: (0 * y).sqrt())
+    with pytest.raises(ValueError, match=r"the gradient of .* is mostly NaN"):
+        first_divergence(model, model, torch.randn(4, 8), gradients=True)
+
+
+def test_a_live_cache_of_another_shape_must_hold_the_same_values():
+    def caching(store):
+        return returning(model, lambda y: (y, SimpleNamespace(keys=store(y))))
+
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    assert first_divergence(caching(torch.exp), caching(lambda y: y.exp().T), x) is None
+    with pytest.raises(ValueError, match="different values in every layout"):
+        first_divergence(caching(torch.exp), caching(lambda y: y.exp()[1:]), x)
+
+
+def test_an_integer_dtype_is_refused():
+    with pytest.raises(ValueError, match="floating-point"):
+        first_divergence(nn.Tanh(), nn.Tanh(), torch.ones(2), dtype=torch.int8)
+
+
+class Remembering(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.scale = nn.Linear(8, 8), scale
+        self.cache, self.state = [], SimpleNamespace(calls=np.zeros(1), total={"y": torch.zeros(8)})
+
+    def forward(self, x):
+        self.cache.append(self.layer(x))
+        self.state.calls += 1
+        self.state.total["y"] += 1
+        return (torch.cat(self.cache).mean(0) + self.state.total["y"]) * self.scale
+
+
+def test_state_inside_containers_is_left_as_one_call_leaves_it():
+    a, b = Remembering(1), Remembering(2)
+    found = first_divergence(a, b, torch.randn(4, 8))
+    assert (found.maker, found.operation) == ("", "aten.mul")
+    for model in (a, b):
+        assert len(model.cache) == model.state.calls == model.state.total["y"][0] == 1

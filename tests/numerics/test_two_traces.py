@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from helpers import first_divergence
 from helpers.numerics.divergence import PartlyCompared
 from helpers.numerics.divergence.saving import trace
 from tests.numerics.small_models import Small
-from tests.numerics.test_routing import CHOOSERS, tilted
+from tests.numerics.test_routing import CHOOSERS, WIDTH, Router, tilted
 from tests.numerics.test_trace_files import Returns, X, fixed_model
 
 
@@ -141,8 +142,58 @@ def test_a_cache_in_another_layout_is_compared_only_where_its_values_match(saved
     covered = []
     assert first_divergence(old, same, covered=covered.append) is None
     assert (covered[0].tensors, covered[0].skipped) == (2, ())
-    with pytest.warns(PartlyCompared, match=r"not compared: .*result\['cache'\]"):
-        assert first_divergence(old, other) is None
+    with pytest.raises(ValueError, match="different values in every layout"):
+        first_divergence(old, other)
+
+
+LAYOUTS = {
+    "transposed": lambda keys, values: [keys.transpose(1, 2), values.transpose(1, 2)],
+    "flat": lambda keys, values: [keys.flatten(1), values.flatten(1)],
+    "stacked": lambda keys, values: torch.stack([keys, values], dim=1),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_a_rearranged_cache_passes_only_with_the_right_values(saved, layout):
+    def caching(layout, spoil=lambda values: values):
+        cached = Returns(lambda x: (x.exp(), Cache(layout(x.sin(), spoil(x.cos())))))
+        return saved(cached, x, sensitivity=False)
+
+    x = torch.randn(2, 3, 4)
+    old = caching(lambda keys, values: {"k": keys, "v": values})
+    assert quietly(old, caching(layout)) is quietly(caching(layout), old) is None
+    for spoil in (lambda v: v * torch.nan, lambda v: v * 1.01, lambda v: v.roll(1, 1)):
+        for paths in permutations([old, caching(layout, spoil)]):
+            with pytest.raises(ValueError, match=r"holds NaN|different values"):
+                quietly(*paths)
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.gates = Router(CHOOSERS["topk"]), nn.Parameter(torch.rand(4, WIDTH))
+
+    def forward(self, x):
+        return x * self.gates[self.router(x)[:, 0]]
+
+
+def test_gradients_that_a_near_tie_changed_are_not_agreement(saved):
+    right, x = Gated().half(), torch.randn(40, WIDTH).half()
+    other = copy.deepcopy(right)
+    right.router.tilt, other.router.tilt = -1e-4, 1e-4
+    assert quietly(saved(right, x), saved(other, x)) is None
+    with pytest.raises(ValueError, match="a near-tie changed the gradients"):
+        quietly(saved(right, x, gradients=True), saved(other, x, gradients=True))
+
+
+def test_a_result_whose_every_row_a_near_tie_changed_is_not_agreement(saved):
+    right, x = Gated().half(), torch.randn(40, WIDTH).half()
+    right.gates.data[1] = 1.2 * right.gates[0]
+    x = x[right.router(x)[:, 0] < 2]
+    other = copy.deepcopy(right)
+    right.router.tilt, other.router.tilt = -1e-4, 1e-4
+    with pytest.raises(ValueError, match="could hide any fault"):
+        quietly(saved(right, x), saved(other, x))
 
 
 @pytest.mark.parametrize("choose", ["topk", "argsort"])

@@ -159,6 +159,18 @@ def test_nan_on_both_sides_is_no_agreement():
     assert not against(nan, nan).ok and "all NaN" in against(nan, nan)["right", 1].note
 
 
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_reference_that_is_mostly_not_finite_checks_nothing(value):
+    broken, masked = torch.tensor([1, value, value]), torch.tensor([1, -math.inf, -math.inf])
+    assert not against(broken, broken) and against(masked, masked)
+
+
+def test_a_failed_benchmark_is_false_and_a_nan_tolerance_is_refused():
+    assert not against(torch.ones(2), torch.zeros(2))
+    with pytest.raises(ValueError, match="tolerance"):
+        against(torch.ones(2), torch.zeros(2), tolerance=math.nan)
+
+
 def test_arrays_numbers_complex_and_fp8_results_are_checked():
     x = torch.rand(64) + 1
     assert against(x, x.numpy()).ok and not against((x, 1.0), (x, 2.0)).ok

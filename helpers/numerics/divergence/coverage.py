@@ -6,9 +6,10 @@ from textwrap import shorten
 from typing import Any
 
 from helpers.numerics.divergence.pairing import Pairing, forward_calls
+from helpers.numerics.divergence.rearranged import unmatched
 from helpers.numerics.divergence.tracing import MODEL, Place, Trace
 from helpers.numerics.report import Report, counted, some_of
-from helpers.numerics.tolerance import is_inexact, nans_in
+from helpers.numerics.tolerance import first_bad_row, is_inexact, is_mostly_nonfinite, nans_in
 
 
 class PartlyCompared(UserWarning):
@@ -124,8 +125,52 @@ def require_what_matters(pairing: Pairing, coverage: Coverage) -> None:
         why = "both results hold a tensor that is all NaN; first_nonfinite names its source"
     elif a.has_gradients and b.has_gradients and not coverage.gradients:
         why = "the loss must be one number that depends on a parameter or an input"
+    _refuse(why or _shared_nonfinite(pairing), coverage)
+
+
+def require_matching_leftovers(pairing: Pairing, coverage: Coverage) -> None:
+    """Raise ValueError if the unpaired parts of the results, such as caches, may hide a bug."""
+    _refuse(_unlike_leftovers(pairing), coverage)
+
+
+def _refuse(why: str | None, coverage: Coverage) -> None:
     if why:
         raise ValueError(f"nothing that was compared differs, but {why}\n{coverage}")
+
+
+def _shared_nonfinite(pairing: Pairing) -> str | None:
+    """Describe the first result or gradient that agrees mostly because NaN matches NaN."""
+    for call, path in _compared(pairing):
+        if (call == MODEL or call.backward) and is_mostly_nonfinite(pairing.a.made[call][path]):
+            what = f"result{path}"
+            if call.backward:
+                what = f"the gradient of {path} in {call.module or 'the model itself'}"
+            return f"{what} is mostly NaN or infinity in both; first_nonfinite names its source"
+    return None
+
+
+def _unlike_leftovers(pairing: Pairing) -> str | None:
+    """Describe what is wrong with them. A part that only one model returns need only be finite."""
+    traces, leftovers = (pairing.a, pairing.b), []
+    for side, trace, paired in zip("AB", traces, _sides(pairing), strict=True):
+        parts = {
+            path: values
+            for path, values in trace.made[MODEL].items()
+            if (MODEL, path) not in paired and is_inexact(values.dtype) and values.numel()
+        }
+        for path, values in parts.items():
+            if first_bad_row(values.reshape(1, -1)) is not None:
+                return f"model {side}'s result{path} has no counterpart, and holds NaN or infinity"
+        leftovers.append(parts)
+    if not pairing.same_inputs:  # then the caches rightly differ
+        return None
+    ours, theirs = unmatched(*leftovers)
+    if not (ours and theirs):
+        return None
+    return (
+        f"model A's {_listed(pairing.a, ours)} and model B's {_listed(pairing.b, theirs)} hold "
+        "different values in every layout that was tried; to leave a cache out, return none"
+    )
 
 
 def _compared(pairing: Pairing) -> list[Place]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from helpers.numerics.comparison import compare
 from helpers.numerics.conversion import is_plain
 from helpers.numerics.model_run import State, overwrite
+from helpers.numerics.nested import attributes_of
 
 DEEPEST = 8  # a cache holds caches, which hold lists of layers, which hold lists of tensors
 EVERY_MODULE_HAS = frozenset(vars(nn.Module()))
@@ -58,8 +59,14 @@ class DeepState(State):
         if isinstance(value, Tensor):
             if is_plain(value):
                 self._undo.append(partial(_reset, value, value.detach().to("cpu", copy=True)))
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable and not isinstance(value, np.memmap):
+                self._undo.append(partial(np.copyto, value, value.copy()))
         elif isinstance(value, torch.Generator):
             self._undo.append(partial(value.set_state, value.get_state()))
+        elif isinstance(value, np.random.Generator):
+            bits = value.bit_generator
+            self._undo.append(partial(setattr, bits, "state", bits.state))
         elif isinstance(value, dict | list | set | deque):
             contents = dict(value) if isinstance(value, dict) else list(value)
             self._undo.append(partial(_refill, value, contents))
@@ -67,12 +74,20 @@ class DeepState(State):
         elif isinstance(value, tuple):
             return value
         elif not (callable(value) or isinstance(value, ModuleType | logging.Logger)):
-            return [vars(value)] if hasattr(value, "__dict__") else []
+            table = getattr(value, "__dict__", {})
+            slots = {name: part for name, part in attributes_of(value).items() if name not in table}
+            self._undo += [partial(_rebind, value, name, part) for name, part in slots.items()]
+            return [table, *slots.values()] if hasattr(value, "__dict__") else slots.values()
         return ()
 
 
 def _parts_of(container: Any) -> list[Any]:
     return list(container.values() if isinstance(container, dict) else container)
+
+
+def _rebind(owner: Any, name: str, value: Any) -> None:
+    if getattr(owner, name, None) is not value:
+        object.__setattr__(owner, name, value)
 
 
 def _reset(tensor: Tensor, values: Tensor) -> None:

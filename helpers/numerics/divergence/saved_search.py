@@ -214,7 +214,7 @@ class SavedSearch(Search):
             limit = own_allowance(pair.so_far, b, a) + near * (_step(pair.so_far) + SPREAD * fed)
             if typical > limit and self.tipping.share < 1 and not call.backward:
                 return False
-            if typical >= BLIND:
+            if typical >= BLIND or (typical > limit and call == MODEL):  # then no row agrees
                 self.blind.append(pair.place)
         self.loose.append(pair.place)
         return True

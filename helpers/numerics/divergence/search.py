@@ -14,6 +14,7 @@ from helpers.numerics import wrappers
 from helpers.numerics.divergence.coverage import (
     Coverage,
     coverage_of,
+    require_matching_leftovers,
     require_what_matters,
     warn_if_partial,
 )
@@ -29,6 +30,7 @@ from helpers.numerics.divergence.tracing import MODEL, Trace
 from helpers.numerics.divergence.two_traces import compare_traces
 from helpers.numerics.model_run import Run, Select, fitted
 from helpers.numerics.nested import tensors_in
+from helpers.numerics.tolerance import require_float_dtype
 
 Model = nn.Module | str | os.PathLike[str]
 
@@ -81,20 +83,24 @@ def first_divergence(
             gives a warning if anything was left out.
 
     Raises:
-        ValueError: Nothing differs, but the results or the gradients could not be compared.
+        ValueError: Nothing differs, but the results or the gradients could not be compared:
+            they cannot be paired, or are mostly NaN, or two caches match in no layout.
             Or a file is not a whole trace.
     """
     if not all(isinstance(model, nn.Module | str | os.PathLike) for model in (model_a, model_b)):
         raise TypeError(
             "both models must be torch modules or traces; wrap a plain function in a module"
         )
+    require_float_dtype(dtype)
     if inputs_b is not None and not isinstance(inputs_b, tuple | list):
         inputs_b = (inputs_b,)
     if not (isinstance(model_a, nn.Module) and isinstance(model_b, nn.Module)):
         args_b = inputs if inputs_b is None else tuple(inputs_b)
         given = [(inputs, kwargs), (args_b, kwargs if kwargs_b is None else kwargs_b)]
         saved = _as_traces([model_a, model_b], given, select, gradients, loss)
-        found, traced = compare_traces(*saved, exact=exact, dtype=dtype, names=names)
+        found, traced = compare_traces(
+            *saved, exact=exact, dtype=dtype, names=names, leftovers=True
+        )
         if found is None:
             covered(traced)
         return found
@@ -128,6 +134,7 @@ def first_divergence(
 
         return with_culprit(replace(found, coverage=coverage), shown_by, dtype, again)
     require_what_matters(pairing, coverage)
+    require_matching_leftovers(pairing, coverage)
     covered(coverage)
     return None
 

@@ -7,7 +7,12 @@ import torch
 
 from helpers.errors import InputError
 from helpers.numerics.divergence import circumstances
-from helpers.numerics.divergence.coverage import TraceCoverage, coverage_of, require_what_matters
+from helpers.numerics.divergence.coverage import (
+    TraceCoverage,
+    coverage_of,
+    require_matching_leftovers,
+    require_what_matters,
+)
 from helpers.numerics.divergence.first_fault import placed
 from helpers.numerics.divergence.likeness import alike
 from helpers.numerics.divergence.outcome import SEALED, Divergence
@@ -28,8 +33,12 @@ def compare_traces(
     dtype: torch.dtype | None = None,
     names: Mapping[str, str] | None = None,
     tolerance: float | None = None,
+    leftovers: bool = False,
 ) -> tuple[Divergence | None, TraceCoverage]:
-    """The first divergence, if any, and the coverage. Agreement in nothing that matters raises."""
+    """The first divergence, if any, and the coverage. Agreement in nothing that matters raises.
+
+    With `leftovers`, so does an unpaired cache that may hide a bug. Without, the caller checks it.
+    """
     inputs = circumstances.changed_inputs(a.circumstances, b.circumstances)
     searches: list[SavedSearch] = []
 
@@ -67,8 +76,13 @@ def compare_traces(
     if any(call == MODEL and path not in pairing.a.kept_inside for call, path in last.blind):
         why = "the results are so far apart that rounding could hide any fault; trace in float32"
         raise InputError(f"no module is wrong beyond rounding, but {why}\n{coverage}")
+    if any(call.backward for call, _ in last.loose):
+        why = "a near-tie changed the gradients, so they were not compared; trace both in float32"
+        raise InputError(f"no module is wrong beyond rounding, but {why}\n{coverage}")
     try:
         require_what_matters(pairing, coverage)
+        if leftovers:
+            require_matching_leftovers(pairing, coverage)
     except ValueError as error:
         raise InputError(str(error)) from None
     return None, coverage
