@@ -207,7 +207,9 @@ def test_experiments_that_run_refuses_are_skipped(requests):
         return clean(batch)
 
     report = diagnose(run, requests, oracle=exact)
-    assert report.ok and report.skipped == {"nan-spread", "rounding", "layout"}
+    in_part = {name for name, why in report.reasons.items() if why.startswith("in part")}
+    assert report.ok and report.skipped - in_part == {"nan-spread", "rounding", "layout"}
+    assert in_part == {"crash", "stale-state"}
     assert "three finite requests, please" in str(report)
 
 
@@ -354,7 +356,7 @@ def test_the_report_says_what_was_covered_and_what_was_refused(requests):
 
     report = diagnose(run, requests)
     assert report.ok and 'twice as long" did not run: run raised AssertionError' in str(report)
-    assert "layout; in 592 values of 3 requests" in report.covered
+    assert "layout (in part); in 592 values of 3 requests" in report.covered
     with pytest.raises(ValueError, match="only empty outputs"):
         diagnose(lambda batch: [x[:0] for x in batch], requests)
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from helpers.numerics.diagnosis.batched_function import Batch, CannotRun, Subject, kept
+from helpers.numerics.diagnosis.batched_function import Batch, Subject, kept
+from helpers.numerics.diagnosis.failed_calls import CannotRun
 from helpers.numerics.diagnosis.finding import Finding, first_change
 from helpers.numerics.rounding.judging import BLIND, Judge, Reference
 from helpers.numerics.rounding.judging import ID_STEPS as ID_STEPS

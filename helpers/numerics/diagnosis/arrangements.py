@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from helpers.numerics.diagnosis.arithmetic import as_reference, asking, beyond, each_by_itself
-from helpers.numerics.diagnosis.batched_function import Batch, CannotRun, Subject, doubled
+from helpers.numerics.diagnosis.batched_function import Batch, Subject, doubled
+from helpers.numerics.diagnosis.failed_calls import CannotRun
 from helpers.numerics.diagnosis.finding import Finding
 from helpers.numerics.tolerance import first_bad_row
 
@@ -27,7 +28,7 @@ def rearranged(subject: Subject, dtype: torch.dtype) -> Finding | None:
         return [by_request[index] for index in range(count)]
 
     for experiment, order in _orders(subject.requests):
-        with subject.trying(experiment):
+        with subject.trying(experiment, "layout"):
             outputs = subject.attempt([subject.requests[index] for index in order])
             for copy in range(len(order) // count):
                 actual, again = in_place(order, outputs, copy), partial(served, order, copy)

@@ -11,14 +11,12 @@ from jaxtyping import Shaped
 from torch import Tensor
 
 from helpers.numerics.conversion import as_dense, as_tensor, overlaps_itself, same_layout
+from helpers.numerics.diagnosis.failed_calls import CallFailed, CannotRun, Size
+from helpers.numerics.diagnosis.index_guard import IndexGuard, OutOfRange
 from helpers.numerics.tolerance import is_inexact, nudged
 
 Request = Shaped[Tensor, "tokens ..."]
 Batch = list[Request]
-
-
-class CannotRun(Exception):
-    """An experiment does not apply, or the function refused its input. The message says why."""
 
 
 class Subject:
@@ -27,6 +25,9 @@ class Subject:
     Attributes:
         notes: What the experiments met that the reader of a verdict should know.
         unsure: For a finding whose experiment ran but could not have shown it, why not.
+        partly: For a finding of whose experiments some did not run, the first of those and why.
+        failures: The calls of experiments that raised. Watched and nudged calls are not among them.
+        served_lengths: The length of every request in a call that worked.
         loosest: The largest error that any experiment would have taken for rounding.
     """
 
@@ -51,6 +52,10 @@ class Subject:
         self.returns_tensors = False
         self.notes: list[str] = []
         self.unsure: dict[str, str] = {}
+        self.partly: dict[str, str] = {}
+        self.failures: list[CallFailed] = []
+        self.served_lengths: set[int] = set()
+        self._served: set[Size] = set()
         self.loosest = 0.0
         self.baseline = self.call(self.requests)
 
@@ -73,22 +78,57 @@ class Subject:
             copies.append(kept(output))
         if len(copies) != len(batch):
             raise ValueError(f"run returned {len(copies)} outputs for {len(batch)} requests")
+        self._served.add(Size.of(batch))
+        self.served_lengths.update(map(len, batch))
         return copies
 
     def attempt(self, batch: Batch) -> Batch:
-        """Call with a batch of our own making, which `run` has every right to refuse."""
+        """Call with a batch of our own making. Any exception becomes a `CallFailed`."""
         try:
+            if uses_gpu() and not self.has_served(batch):
+                self._check_indices(batch)
             return self.call(batch)
         except Exception as error:
-            raise CannotRun(f"run raised {type(error).__name__}: {error}") from error
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()  # raises if CUDA is lost, when every later call would fail
+            raise CallFailed(batch, error) from error
+
+    def _check_indices(self, batch: Batch) -> None:
+        """Raise OutOfRange if the batch exceeds a table, such as that of learned positions."""
+        try:
+            with IndexGuard():
+                self.call(batch)
+        except OutOfRange:
+            raise
+        except Exception:  # it may be the guard's doing, so the plain call decides
+            return
+
+    def has_served(self, batch: Batch) -> bool:
+        """Return whether a call has worked that was at least as large in every way."""
+        return any(map(Size.of(batch).fits_in, self._served))
+
+    def has_only_given_values(self, batch: Batch) -> bool:
+        """Return whether every value in the batch occurs in the caller's requests."""
+        ours, given = (
+            torch.cat([widened(as_tensor(request)).flatten().double().cpu() for request in side])
+            for side in (batch, self.requests)
+        )
+        return bool(torch.isin(ours, given).all())
 
     @contextmanager
-    def trying(self, experiment: str) -> Iterator[None]:
-        """A further experiment for some finding. If it is refused, that is noted."""
+    def trying(self, experiment: str, *names: str) -> Iterator[None]:
+        """Run one of several experiments for the named findings, and record it if it cannot."""
         try:
             yield
-        except CannotRun as refusal:
-            self.notes.append(f'"{experiment}" did not run: {refusal}')
+        except CannotRun as reason:
+            self.left_out(experiment, names, reason)
+
+    def left_out(self, experiment: str, names: Sequence[str], reason: CannotRun) -> None:
+        """Record that an experiment for the named findings did not run."""
+        for name in names:
+            self.partly.setdefault(name, f'in part, as "{experiment}" did not run: {reason}')
+        if isinstance(reason, CallFailed):
+            self.failures.append(reason)
 
     def one_by_one(self, batch: Batch) -> Batch:
         return [self.attempt([request])[0] for request in batch]
@@ -125,6 +165,10 @@ class Subject:
     def _tokens_like(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
         alike = [widened(r.to(device, dtype)) for r in self.requests if r.shape[1:] == shape]
         return torch.cat(alike) if self.floats else torch.cat(alike).unique(dim=0)
+
+
+def uses_gpu() -> bool:
+    return torch.cuda.is_initialized()
 
 
 def kept(output: Any) -> Request:

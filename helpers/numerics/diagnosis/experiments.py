@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from types import MappingProxyType
 from typing import Any
 
 import torch
 
-from helpers.numerics.diagnosis import arithmetic, arrangements, neighbours, repeated_calls
-from helpers.numerics.diagnosis.batched_function import CannotRun, Subject, widened
+from helpers.numerics.diagnosis import arithmetic, arrangements, crashes, neighbours, repeated_calls
+from helpers.numerics.diagnosis.batched_function import Subject, widened
+from helpers.numerics.diagnosis.failed_calls import CallFailed, CannotRun
 from helpers.numerics.diagnosis.finding import MEANINGS, Finding
 from helpers.numerics.diagnosis.routing import Routing
+from helpers.numerics.diagnosis.user_state import protected
 from helpers.numerics.diagnosis.verdict import Diagnosis
 from helpers.numerics.nonfinite import first_nonfinite
 from helpers.numerics.report import counted
 from helpers.numerics.rounding.precision import working_dtype
-from helpers.numerics.tolerance import coarsest, first_bad_row, is_fp8
+from helpers.numerics.tolerance import coarsest, first_bad_row, is_fp8, require_float_dtype
 
 Oracle = Callable[[Any], Any]
 FIRST = ("non-finite", "nondeterministic", "stale-state")  # each can leave the rest meaningless
@@ -34,33 +35,46 @@ def diagnose(
     Args:
         run: Takes a list of requests and returns one output for each, tokens first. It is called
             a few dozen times without gradients, and last of all with NaN if it takes floats.
+            To refuse a batch on purpose, it raises ValueError or NotImplementedError.
         requests: Float features or token ids, with tokens on the first axis.
         oracle: Maps one request to its right output.
         causal: Whether an output must be independent of later tokens.
         dtype: The precision that `run` computes in. The default is that of its output, or the
             half precision that a wider output turns out to come from.
     """
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise ValueError(f"dtype must be a floating-point torch dtype, not {dtype!r}")
+    require_float_dtype(dtype)
     with torch.no_grad():
         subject = Subject(run, requests)
         if not any(output.numel() for output in subject.baseline):
             raise ValueError("run returned only empty outputs, so there is nothing to compare")
-        log = _Log(subject)
-        unstable = repeated_calls.repeatability(subject)
-        log.add(_non_finite(subject))
-        if unstable:
-            return log.only(unstable)
-        if not any(widened(output).isfinite().any() for output in subject.baseline):
-            log.skip(list(MEANINGS), "no output is finite")
-            return log.result()
-        working = dtype or _precision(subject)
-        _change_values(log, causal, working)
-        _change_arithmetic(log, oracle, working, dtype or _expected_precision(subject, working))
-        with log.looking_for("nan-spread"):
-            log.add(neighbours.nan_spread(subject))
-        if subject.floats and (lingering := repeated_calls.lingering_nan(subject)):
-            return log.only(lingering)
+        with protected(run, from_nan=subject.floats):
+            return _experiments(subject, oracle, causal, dtype)
+
+
+def _experiments(
+    subject: Subject, oracle: Oracle | None, causal: bool, dtype: torch.dtype | None
+) -> Diagnosis:
+    log = _Log(subject)
+    unstable = repeated_calls.repeatability(subject)
+    log.add(_non_finite(subject))
+    if unstable:
+        return log.only(unstable)
+    if not any(widened(output).isfinite().any() for output in subject.baseline):
+        log.skip(list(MEANINGS), "no output is finite")
+        return log.result()
+    working = dtype or _precision(subject)
+    _change_values(log, causal, working)
+    _change_arithmetic(log, oracle, working, dtype or _expected_precision(subject, working))
+    if log.evidence.keys() <= {"rounding"}:
+        crashes.try_other_lengths(subject)
+        crashes.try_past_failures(subject)
+        if stale := repeated_calls.last_repeat(subject, "all the other experiments"):
+            return log.only(stale)
+    with log.looking_for("nan-spread"):
+        log.add(neighbours.nan_spread(subject))
+    if subject.floats and (lingering := repeated_calls.lingering_nan(subject)):
+        return log.only(lingering)
+    log.add(crashes.first_crash(subject))
     return log.result()
 
 
@@ -85,6 +99,8 @@ class _Log:
             yield
         except CannotRun as reason:
             self.skip(names, str(reason))
+            if isinstance(reason, CallFailed):
+                self.subject.failures.append(reason)
 
     def only(self, finding: Finding) -> Diagnosis:
         """A finding that makes the later experiments meaningless."""
@@ -96,14 +112,21 @@ class _Log:
 
     def result(self) -> Diagnosis:
         subject, unsure = self.subject, self.subject.unsure | self.reasons
-        reasons = {name: why for name, why in unsure.items() if name not in self.evidence}
-        sought = ", ".join(name for name in MEANINGS if name not in reasons) or "nothing"
+        for failure in subject.failures:
+            subject.partly.setdefault("crash", f"in part, as one call was not served: {failure}")
+        reasons = {
+            name: why
+            for name, why in (subject.partly | unsure).items()
+            if name not in self.evidence
+        }
+        names = [name for name in MEANINGS if name in self.evidence or name not in unsure]
+        sought = ", ".join(f"{n} (in part)" if n in reasons else n for n in names) or "nothing"
         values = counted(sum(output.numel() for output in subject.baseline), "value")
         covered = f"{sought}; in {values} of {counted(len(subject.requests), 'request')}"
         if subject.loosest:
             covered += f"; an error under {subject.loosest:.2g} may pass as rounding"
         notes = tuple(dict.fromkeys(subject.notes))
-        return Diagnosis(MappingProxyType(self.evidence), MappingProxyType(reasons), covered, notes)
+        return Diagnosis(self.evidence, reasons, covered, notes)
 
 
 def _non_finite(subject: Subject) -> Finding | None:
@@ -176,7 +199,7 @@ def _change_arithmetic(
     if "layout" not in found and len(subject.requests) > 1:
         log.add(arrangements.rearranged(subject, dtype))
     if found.keys() <= {"rounding"}:
-        with subject.trying(arrangements.LONGER):
+        with subject.trying(arrangements.LONGER, "non-finite", "layout", "inaccurate"):
             _lengthen(log, oracle, dtype, accuracy)
 
 
@@ -186,7 +209,9 @@ def _lengthen(log: _Log, oracle: Oracle | None, dtype: torch.dtype, accuracy: to
     if not found and "layout" not in log.reasons:
         found = longer.batching(dtype)
     if not found and oracle is not None:
-        found = longer.against_oracle(oracle, accuracy)
+        with log.subject.trying(arrangements.LONGER, "inaccurate"):
+            found = longer.against_oracle(oracle, accuracy)
     elif not found and "future-leak" not in log.reasons:
-        found = longer.first_halves(dtype)
+        with log.subject.trying(arrangements.LONGER, "layout"):
+            found = longer.first_halves(dtype)
     log.add(found)

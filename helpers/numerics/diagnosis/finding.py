@@ -9,6 +9,7 @@ from helpers.numerics.diagnosis.batched_function import Batch
 from helpers.numerics.report import Report
 
 MEANINGS = {
+    "crash": "run raises on a batch that is no larger than one which it serves",
     "non-finite": "an output holds NaN or infinity",
     "nondeterministic": "the same call, after the same preceding call, gives other bits",
     "stale-state": "the result depends on an earlier call",
@@ -21,6 +22,10 @@ MEANINGS = {
 }
 
 TRY_NEXT = {
+    "crash": (
+        "repeat that call for its traceback; look for a squeeze, an empty slice or a block's edge; "
+        "to refuse such a batch on purpose, raise ValueError"
+    ),
     "non-finite": (
         "first_nonfinite names the module; look for a row whose keys are all masked, "
         "a division by zero, or an overflow of float16"
@@ -58,7 +63,7 @@ TRY_NEXT = {
         "lost precision then vanishes, and a wrong formula stays"
     ),
 }
-ADVICE = {name: (TRY_NEXT[name], CHAPTER_FOR[name]) for name in MEANINGS}
+ADVICE = {name: (TRY_NEXT[name], CHAPTER_FOR.get(name, "")) for name in MEANINGS}
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,15 +92,17 @@ class Finding(Report):
 
     @property
     def chapter(self) -> str:
-        """The case in the book that covers this kind of fault."""
+        """The case in the book that covers this kind of bug. A `crash` has none."""
         return ADVICE[self.name][1]
 
     def __str__(self) -> str:
+        heading = f"{self.name}: {MEANINGS[self.name]}\n  experiment: {self.experiment}\n"
+        if self.name == "crash":
+            return f"{heading}  try next: {self.advice}"
         absent = "NaN or infinity" if self.name == "non-finite" else "no output of the same shape"
         numbers = str(self.difference or absent).replace("\n", "; ")
         return (
-            f"{self.name}: {MEANINGS[self.name]}\n"
-            f"  experiment: {self.experiment}\n"
+            f"{heading}"
             f"  first seen: request {self.request}, token {self.token}\n"
             f"  there: {numbers}\n"
             f"  try next: {self.advice}\n"

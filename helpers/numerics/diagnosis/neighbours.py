@@ -6,13 +6,8 @@ from functools import partial
 
 import torch
 
-from helpers.numerics.diagnosis.batched_function import (
-    Batch,
-    CannotRun,
-    Request,
-    Subject,
-    widened,
-)
+from helpers.numerics.diagnosis.batched_function import Batch, Request, Subject, widened
+from helpers.numerics.diagnosis.failed_calls import CannotRun
 from helpers.numerics.diagnosis.finding import Finding, first_change
 from helpers.numerics.diagnosis.routing import Routing, Trial
 from helpers.numerics.report import some_of
@@ -86,13 +81,14 @@ def _outcome(name: str, experiment: str, trial: Trial, before: Batch, routing: R
     """If our replacement values overflow, that is the NaN experiment instead."""
     try:
         outputs = trial.run(trial.batch)
-    except CannotRun as refusal:
-        return refusal
-    if sum(map(_not_finite, outputs)) > sum(map(_not_finite, before)):
-        return CannotRun("the replacement values made outputs that are not finite")
+        actual, expected = trial.watched(outputs), trial.watched(before)
+        found = first_change(name, experiment, actual, expected)
+        if found and sum(map(_not_finite, outputs)) > sum(map(_not_finite, before)):
+            raise CannotRun("the replacement values made outputs that are not finite")
+    except CannotRun as reason:
+        routing.subject.left_out(experiment, [name], reason)
+        return reason
     routing.responds = routing.responds or first_change(name, "", outputs, before) is not None
-    actual, expected = trial.watched(outputs), trial.watched(before)
-    found = first_change(name, experiment, actual, expected)
     return found and routing.verdict(found, trial, actual, expected)
 
 
@@ -113,7 +109,7 @@ def _splits(count: int) -> list[tuple[set[int], set[int]]]:
 
 
 def _first_finding(trials: Iterable[Outcome]) -> Finding | None:
-    """The first finding. The experiment counts as run if any of its trials ran."""
+    """Return the first finding. If no trial ran, raise the reason of the first."""
     seen = []
     for outcome in trials:
         if isinstance(outcome, Finding):

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 
 import torch
 
 from helpers.numerics.comparison import compare
-from helpers.numerics.diagnosis.batched_function import Batch, CannotRun, Subject, doubled
+from helpers.numerics.diagnosis.batched_function import Batch, Subject, doubled
+from helpers.numerics.diagnosis.failed_calls import CannotRun
 from helpers.numerics.diagnosis.finding import Finding, first_change
 from helpers.numerics.diagnosis.growth import growing_state
 
@@ -43,7 +43,7 @@ def _compare_repeats(subject: Subject) -> Finding | None:
     if unrepeatable and (grows := growing_state([subject.baseline, *repeats], again)):
         return grows
     for label, earlier in _earlier_calls(subject):
-        with suppress(CannotRun):
+        with subject.trying(f"made {label}", "stale-state"):
             after = [_after(subject, earlier)]
             if _distance(after[0], repeats[-1]) == 0:
                 continue
@@ -83,10 +83,19 @@ def lingering_nan(subject: Subject) -> Finding | None:
     """Old values that are masked by multiplying with zero show only when they are NaN."""
     poisoned = [torch.full_like(request, math.nan) for request in subject.requests]
     for earlier in (poisoned, doubled(poisoned)):
-        with suppress(CannotRun, _StoppedWorking):
-            if found := _stale("a call with NaN", _after(subject, earlier), subject.baseline):
+        with subject.trying("made a call with NaN", "stale-state"):
+            subject.attempt(earlier)
+            if found := last_repeat(subject, "a call with NaN"):
                 return found
     return None
+
+
+def last_repeat(subject: Subject, after: str) -> Finding | None:
+    """Make the first call again, and return `stale-state` if it now fails or differs."""
+    try:
+        return _stale(after, _again(subject), subject.baseline)
+    except _StoppedWorking as error:
+        return Finding("stale-state", f"after {after}, {error}", 0, 0, None)
 
 
 def _earlier_calls(subject: Subject) -> Iterator[tuple[str, Batch]]:
