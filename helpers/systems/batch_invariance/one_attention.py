@@ -1,14 +1,15 @@
-"""One attention kernel for prefill and decoding, whose blocks start at a request's first key."""
+"""One attention kernel for prefill and decode, whose blocks count only a query's visible keys."""
 
 import math
 
 import torch
 import triton
 import triton.language as tl
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, UInt8
 from torch import Tensor
 
 from helpers.systems.batch_invariance.operands import add_product, ready
+from helpers.systems.batch_invariance.visible_keys import NO_KEY, next_visible, visible_spans
 
 # These two fix the order of every sum, so they depend on nothing.
 QUERIES, KEYS = 64, 64
@@ -19,32 +20,47 @@ def attention(
     query: Float[Tensor, "batch heads queries dim"],
     key: Float[Tensor, "batch kv_heads keys dim"],
     value: Float[Tensor, "batch kv_heads keys dim"],
-    attn_mask: Bool[Tensor, "#batch 1 #queries keys"] | None = None,
+    attn_mask: Bool[Tensor, "#batch #heads #queries keys"] | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Float[Tensor, "batch heads queries dim"]:
-    """`scaled_dot_product_attention`. It has no gradient of its own."""
+    """Return `scaled_dot_product_attention`, with no gradient.
+
+    A query's result is bitwise that of attending to its visible keys alone, whatever the mask.
+    """
     _check(query, key, value, attn_mask, dropout_p, enable_gqa)
     q, k, v = ready(query, key, value)
     (batch, heads, queries, dim), (kv_heads, keys) = q.shape, k.shape[1:3]
-    mask = q if attn_mask is None else attn_mask.expand(batch, 1, queries, keys).view(torch.uint8)
     out = q.new_empty(batch, queries, heads, dim).transpose(1, 2)
     group, factor = heads // kv_heads, (dim**-0.5 if scale is None else scale) * math.log2(math.e)
     if factor <= 0:
         raise ValueError(f"the scale must be positive, not {scale}")
     if out.numel():
         with torch.cuda.device_of(q):
+            mask, spans, row_strides = q, q, [0, 0, 0]
+            if attn_mask is not None:
+                mask = _mask_rows(attn_mask, queries, keys, is_causal)
+                spans = visible_spans(mask)
+                row_strides = [step // 3 for step in spans.expand(*q.shape[:3], 3).stride()[:3]]
             _attend[(batch * kv_heads, triton.cdiv(queries * group, QUERIES))](
                 *(q, q.stride()[:3], k, k.stride()[:3], v, v.stride()[:3], out, out.stride()[:3]),
-                *(mask, *(mask.stride(axis) for axis in (0, 2, 3)), queries, keys, factor),
+                *(mask, spans, *row_strides, queries, keys, factor),
                 *(kv_heads, group, dim, max(16, triton.next_power_of_2(dim)), QUERIES, KEYS),
                 *(attn_mask is not None, is_causal, q.is_cuda),
                 num_stages=3 if dim * q.itemsize <= 128 else 2 if q.itemsize == 2 else 1,
                 enable_fp_fusion=False,  # or each variant might round in other places
             )
     return out.to(query.dtype)
+
+
+def _mask_rows(
+    mask: Bool[Tensor, "*rows #keys"], queries: int, keys: int, is_causal: bool
+) -> UInt8[Tensor, "*rows keys"]:
+    if is_causal:
+        mask = mask & mask.new_ones(queries, keys).tril()
+    return mask.expand(*mask.shape[:-1], keys).contiguous().view(torch.uint8)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, gqa: bool) -> None:
@@ -56,31 +72,9 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float,
         raise ValueError(f"a head may have {WIDEST_HEAD} channels, not {q.shape[3]}")
     if dropout:
         raise ValueError("dropout cannot be batch-invariant here; call model.eval()")
-    if mask is not None and (mask.dtype != torch.bool or mask.shape[-3:-2].numel() > 1):
-        found = f"{mask.dtype}{list(mask.shape)}"
-        raise ValueError(f"the mask must be boolean, and the same for all heads, not {found}")
-
-
-@triton.jit
-def _visible(
-    mask_rows: tl.tensor, mask_key: tl.tensor, key: tl.tensor, end: tl.tensor
-) -> tl.tensor:
-    return tl.load(mask_rows[:, None] + key[None, :] * mask_key, key[None, :] < end, 0) != 0
-
-
-@triton.jit
-def _visible_span(
-    mask_rows: tl.tensor, mask_key: tl.tensor, keys: tl.tensor, KEYS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The first key that any of these queries sees, and one past the last."""
-    first = tl.full((mask_rows.shape[0], KEYS), 2**30, tl.int32)
-    end = tl.zeros((mask_rows.shape[0], KEYS), tl.int32)
-    for start in range(0, keys, KEYS):
-        key = start + tl.arange(0, KEYS)
-        seen = _visible(mask_rows, mask_key, key, keys)
-        first = tl.where(seen, tl.minimum(first, key[None, :]), first)
-        end = tl.where(seen, key[None, :] + 1, end)
-    return tl.min(first), tl.max(end)
+    if mask is not None and (mask.dtype != torch.bool or mask.device != q.device):
+        found = f"{mask.dtype} on {mask.device}"
+        raise ValueError(f"the mask must be boolean and on {q.device}, not {found}")
 
 
 @triton.jit
@@ -103,7 +97,47 @@ def _fold_in(
     return higher, total, add_product(weights, v, mixed * old, GPU)
 
 
-@triton.jit(do_not_specialize=["mask_batch", "mask_query", "queries", "keys"])
+@triton.jit
+def _attend_to_block(
+    q: tl.tensor,
+    cache: tl.tuple,
+    key: tl.tensor,
+    end: tl.tensor,
+    stop: tl.tensor,
+    state: tl.tuple,
+    factor: tl.tensor,
+    GPU: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Load the keys before `stop`, and fold in those before each row's own `end`."""
+    k_ptr, k_stride, v_ptr, v_stride, channel, real = cache
+    wanted, far = (key[:, None] < stop) & real, key.to(tl.int64)[:, None]
+    k = tl.load(k_ptr + far * k_stride + channel, wanted, 0.0)
+    v = tl.load(v_ptr + far * v_stride + channel, wanted, 0.0)
+    scores = add_product(q, tl.trans(k), tl.zeros((q.shape[0], key.shape[0]), tl.float32), GPU)
+    scores = tl.where(key[None, :] < end, scores, float("-inf"))
+    top, total, mixed = state
+    return _fold_in(scores, v, top, total, mixed, factor, GPU)
+
+
+@triton.jit
+def _empty_state(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    top = tl.full((q.shape[0],), -1e30, tl.float32)
+    return top, tl.zeros((q.shape[0], 16), tl.float32), tl.zeros(q.shape, tl.float32)
+
+
+@triton.jit
+def _store(place: tl.tuple, state: tl.tuple, served: tl.tensor) -> None:
+    """Normalize the rows that a pass served, and write them."""
+    out_ptr, at, channel, real = place
+    _, total, mixed = state
+    sums = tl.max(total, 1)  # its 16 columns are equal
+    out = mixed / tl.where(sums == 0, 1.0, sums)[:, None]
+    # Without `where`, the compiler would hold every address in registers through all the passes.
+    rows = out_ptr + tl.where(served, at, 0)
+    tl.store(rows[:, None] + channel, out, served[:, None] & real)
+
+
+@triton.jit(do_not_specialize=["mask_batch", "mask_head", "mask_query", "queries", "keys"])
 def _attend(
     q_ptr: tl.tensor,
     q_strides: tl.tuple,
@@ -114,9 +148,10 @@ def _attend(
     out_ptr: tl.tensor,
     out_strides: tl.tuple,
     mask_ptr: tl.tensor,
+    spans_ptr: tl.tensor,
     mask_batch: tl.tensor,
+    mask_head: tl.tensor,
     mask_query: tl.tensor,
-    mask_key: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     factor: tl.tensor,
@@ -130,7 +165,11 @@ def _attend(
     CAUSAL: tl.constexpr,
     GPU: tl.constexpr,
 ) -> None:
-    """A program's rows are the heads that share a KV head, token after token."""
+    """Attend for one tile, whose rows are the heads that share a KV head, token after token.
+
+    Rows can share a pass over the keys only if their blocks are the same. So a tile takes one pass
+    for each first visible key among its rows, and one for each row of the mask that has holes.
+    """
     batch = (tl.program_id(0) // KV_HEADS).to(tl.int64)
     kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
     last_first = tl.num_programs(1) - 1 - tl.program_id(1)  # the longest start soonest
@@ -142,29 +181,43 @@ def _attend(
     q = tl.load(q_ptr + at[:, None] + channel, real, 0.0)
     k_ptr += batch * k_strides[0] + kv_head * k_strides[1]
     v_ptr += batch * v_strides[0] + kv_head * v_strides[1]
-
-    first, end = 0, keys
-    if MASKED:
-        mask_rows = mask_ptr + batch * mask_batch + token.to(tl.int64) * mask_query
-        first, end = _visible_span(mask_rows, mask_key, keys, KEYS)
-    if CAUSAL:
-        end = tl.minimum(end, tl.max(token) + 1)
-    top = tl.full((QUERIES,), -1e30, tl.float32)
-    total, mixed = tl.zeros((QUERIES, 16), tl.float32), tl.zeros((QUERIES, DIM_UP), tl.float32)
-    for start in range(first, end, KEYS):
-        key = start + tl.arange(0, KEYS)
-        wanted, far = (key[:, None] < end) & real, key.to(tl.int64)[:, None]
-        k = tl.load(k_ptr + far * k_strides[2] + channel, wanted, 0.0)
-        v = tl.load(v_ptr + far * v_strides[2] + channel, wanted, 0.0)
-        scores = add_product(q, tl.trans(k), tl.zeros((QUERIES, KEYS), tl.float32), GPU)
-        seen = key[None, :] < end
-        if MASKED:
-            seen = _visible(mask_rows, mask_key, key, end)
-        if CAUSAL:
-            seen = seen & (key[None, :] <= token[:, None])
-        scores = tl.where(seen, scores, float("-inf"))
-        top, total, mixed = _fold_in(scores, v, top, total, mixed, factor, GPU)
-    sums = tl.max(total, 1)  # its 16 columns are equal
-    out = mixed / tl.where(sums == 0, 1.0, sums)[:, None]
+    cache = k_ptr, k_strides[2], v_ptr, v_strides[2], channel, real
     at = batch * out_strides[0] + head * out_strides[1] + token.to(tl.int64) * out_strides[2]
-    tl.store(out_ptr + at[:, None] + channel, out, (row < queries * GROUP)[:, None] & real)
+    place, live = (out_ptr, at, channel, real), row < queries * GROUP
+
+    if MASKED:
+        mask_row = tl.program_id(0) // KV_HEADS * mask_batch + token * mask_query
+        mask_row += head.to(tl.int32) * mask_head
+        span = spans_ptr + 3 * mask_row
+        first, end, holes = tl.load(span), tl.load(span + 1), tl.load(span + 2) != 0
+        waiting = live & ~holes
+        while tl.max(waiting.to(tl.int32)) > 0:
+            anchor = tl.min(tl.where(waiting, first, NO_KEY))
+            served = waiting & (first == anchor)
+            stop = tl.max(tl.where(served, end, 0))
+            state = _empty_state(q)
+            for start in range(anchor, stop, KEYS):
+                key = start + tl.arange(0, KEYS)
+                state = _attend_to_block(q, cache, key, end[:, None], stop, state, factor, GPU)
+            _store(place, state, served)
+            waiting &= ~served
+        waiting = live & holes
+        while tl.max(waiting.to(tl.int32)) > 0:
+            chosen = tl.max(tl.where(waiting, mask_row, 0))
+            served = waiting & (mask_row == chosen)
+            start, stop = tl.load(spans_ptr + 3 * chosen), tl.load(spans_ptr + 3 * chosen + 1)
+            state = _empty_state(q)
+            while start < stop:
+                key = next_visible(mask_ptr + chosen.to(tl.int64) * keys, start, stop, KEYS)
+                state = _attend_to_block(q, cache, key, stop, stop, state, factor, GPU)
+                start = tl.max(key) + 1
+            _store(place, state, served)
+            waiting &= ~served
+    else:
+        stop = tl.minimum(tl.max(token) + 1, keys) if CAUSAL else keys
+        end = tl.minimum(token + 1, keys)[:, None] if CAUSAL else keys
+        state = _empty_state(q)
+        for start in range(0, stop, KEYS):
+            key = start + tl.arange(0, KEYS)
+            state = _attend_to_block(q, cache, key, end, stop, state, factor, GPU)
+        _store(place, state, live)

@@ -1,4 +1,4 @@
-"""A linear layer that never splits a sum, so that a token's result has one order of addition."""
+"""A matmul without split-K, so that a token's result has one reduction order."""
 
 from typing import Any, NamedTuple
 
@@ -47,30 +47,54 @@ def linear(
     if weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"cannot multiply {list(input.shape)} by a weight of {list(weight.shape)}")
     outputs, inputs = weight.shape
-    tokens = input.shape[:-1].numel()
-    x, w = ready(input.reshape(tokens, inputs), weight)
-    out = x.new_empty(tokens, outputs)
-    tile = tile_for(x, outputs)
+    rows = input.reshape(input.shape[:-1].numel(), inputs)
+    out = _multiply(rows, weight).view(*input.shape[:-1], outputs)
+    return out if bias is None else out + bias
+
+
+def matmul(
+    left: Float[Tensor, "*batch tokens inputs"], right: Float[Tensor, "*batch inputs outputs"]
+) -> Float[Tensor, "*batch tokens outputs"]:
+    """Return `torch.mm` or `torch.bmm`, with the reduction order of `linear` and no gradient."""
+    fits = left.shape[:-2] == right.shape[:-2] and left.shape[-1:] == right.shape[-2:-1]
+    if not fits or left.ndim not in (2, 3):
+        raise ValueError(f"cannot multiply {list(left.shape)} by {list(right.shape)}")
+    if left.shape[-1] == 1 and left.dtype == right.dtype:  # an outer product, as of RoPE's angles
+        return (left * right).contiguous()
+    if right.ndim == 3 and len(right) and right.stride(0) == 0:  # one weight, broadcast
+        return linear(left, right[0].mT)
+    return _multiply(left, right.mT)
+
+
+def _multiply(
+    input: Float[Tensor, "*batch tokens inputs"], weight: Float[Tensor, "*batch outputs inputs"]
+) -> Float[Tensor, "*batch tokens outputs"]:
+    x, w = ready(input, weight)
+    (tokens, inputs), outputs = x.shape[-2:], w.shape[-2]
+    out = x.new_empty(*x.shape[:-1], outputs)
+    tile, batched = tile_for(x, outputs), x.ndim == 3
+    tiles = triton.cdiv(tokens, tile.tokens) * triton.cdiv(outputs, tile.outputs)
     if out.numel():
         with torch.cuda.device_of(x):
-            _product[(triton.cdiv(tokens, tile.tokens) * triton.cdiv(outputs, tile.outputs),)](
-                *(x, x.stride(0), w, w.stride(0), out, tokens, outputs, inputs, *tile[:3]),
+            _product[(x.shape[:-2].numel() * tiles,)](
+                *(x, x.stride()[:-1], w, w.stride()[:-1], out, tokens, outputs, inputs, *tile[:3]),
                 WHOLE=inputs % tile.depth == 0,
+                BATCHED=batched,
                 GPU=x.is_cuda,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )
-    out = out.to(input.dtype).view(*input.shape[:-1], outputs)
-    return out if bias is None else out + bias
+    return out.to(input.dtype)
 
 
-def tile_for(x: Float[Tensor, "tokens inputs"], outputs: int) -> Tile:
+def tile_for(x: Float[Tensor, "*batch tokens inputs"], outputs: int) -> Tile:
     if not x.is_cuda:
         return INTERPRETED
     card: Any = torch.cuda.get_device_properties(x.device)
     if x.dtype == torch.float32 or card.shared_memory_per_block_optin < ROOMY:
         return MODEST
-    return next(tile for most, tile in TILES.items() if len(x) <= most[0] and outputs <= most[1])
+    tokens = x.shape[-2]
+    return next(tile for most, tile in TILES.items() if tokens <= most[0] and outputs <= most[1])
 
 
 @triton.jit
@@ -97,9 +121,9 @@ def _whole_sums(
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
     x_ptr: tl.tensor,
-    x_stride: tl.tensor,
+    x_strides: tl.tuple,
     w_ptr: tl.tensor,
-    w_stride: tl.tensor,
+    w_strides: tl.tuple,
     out_ptr: tl.tensor,
     tokens: tl.tensor,
     outputs: tl.tensor,
@@ -108,12 +132,22 @@ def _product(
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     WHOLE: tl.constexpr,
+    BATCHED: tl.constexpr,
     GPU: tl.constexpr,
 ) -> None:
+    program, down = tl.program_id(0), tl.cdiv(tokens, TOKENS)
+    if BATCHED:
+        tiles = down * tl.cdiv(outputs, OUTPUTS)
+        matrix, program = (program // tiles).to(tl.int64), program % tiles
+        x_ptr += matrix * x_strides[0]
+        w_ptr += matrix * w_strides[0]
+        out_ptr += matrix * tokens * outputs
+        x_stride, w_stride = x_strides[1], w_strides[1]
+    else:
+        x_stride, w_stride = x_strides[0], w_strides[0]
     # Neighbouring programs share a strip of the weight, which is then read from memory once.
-    down = tl.cdiv(tokens, TOKENS)
-    token = tl.program_id(0) % down * TOKENS + tl.arange(0, TOKENS)
-    output = tl.program_id(0) // down * OUTPUTS + tl.arange(0, OUTPUTS)
+    token = program % down * TOKENS + tl.arange(0, TOKENS)
+    output = program // down * OUTPUTS + tl.arange(0, OUTPUTS)
     x_rows = x_ptr + token.to(tl.int64) * x_stride
     w_rows = w_ptr + tl.minimum(output, outputs - 1).to(tl.int64) * w_stride
     total = _whole_sums(x_rows, token < tokens, w_rows, inputs, DEPTH, WHOLE, GPU)
