@@ -1,90 +1,104 @@
-"""Everything that is asked of pip, which brings the user's index, credentials and constraints."""
+"""Ask pip to list, resolve or unpack a release."""
 
-import hashlib
 import json
-import os
 import re
-import sys
-from functools import cache
-from importlib.util import find_spec
+from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.parse import unquote, urlparse
 
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from helpers.checks.releases import disk_space
+from helpers.checks.releases.outages import outages, without_credentials
+from helpers.checks.releases.pip_settings import CONNECTION, SOURCES, Settings, only, run_pip
+from helpers.checks.releases.storage import cache_folder
 from helpers.errors import InputError
-from helpers.isolated import Ended, run_to_end
+from helpers.isolated import Ended
 
-# A user's settings say where packages come from. These would say what is installed, or where.
-OVERRULED = (
-    *("USER", "UPGRADE", "FORCE_REINSTALL", "IGNORE_INSTALLED", "NO_DEPS", "DRY_RUN"),
-    *("REQUIRE_VIRTUALENV", "REQUIRE_VENV", "QUIET", "VERBOSE"),
-)
-SOURCE = re.compile(r"^[^=]*\.((extra-)?index-url|find-links|no-index)=.*", re.MULTILINE)
+AVAILABLE = re.compile(r"^Available versions: (.*)", re.MULTILINE)
+OTHER_PLATFORM = re.compile(r"Skipping link: none of the wheel's tags .*?: (\w+://\S+)")
+YANKED = re.compile(r"Skipping link: yanked for reason: .*?: (\w+://\S+) \(from ", re.DOTALL)
+ARCHIVE = re.compile(r"(.+?)-(\d[^-]*)(?:-.+\.whl|\.tar\.\w+|\.tgz|\.zip)")
 
 
 class NotInstallable(InputError):
     """pip could not find, resolve or build what was asked for."""
 
 
-def listed_versions(package: str) -> list[Version]:
-    """Pre-releases are among them, as are those for another Python. Yanked ones are not."""
-    listing = _pip("index", "versions", "--pre", "--ignore-requires-python", package)
-    line = listing.partition("Available versions:")[2].partition("\n")[0]
-    versions = set()
-    for word in line.split(","):
-        try:
-            versions.add(Version(word))
-        except InvalidVersion:
-            continue
-    return sorted(versions)
+@dataclass(frozen=True)
+class Listing:
+    versions: list[Version]  # with pre-releases, and those for another Python or platform
+    yanked: list[Version]
+    outages: list[str]  # the sources that pip could not read, whose releases are missing
 
 
-def would_install(requirement: str, *options: str) -> list[dict[str, Any]]:
-    """pip's report of what this environment lacks for `requirement`. It changes nothing."""
-    dry = ("--dry-run", "--target=", "--upgrade-strategy=only-if-needed")
-    with TemporaryDirectory(prefix="casebook-pip-") as scratch:
-        report = Path(scratch, "report.json")
-        _pip("install", *dry, f"--report={report}", *options, requirement)
-        return json.loads(report.read_bytes())["install"]
+def listing(package: str, settings: Settings) -> Listing:
+    """Return every release that pip can see, oldest first."""
+    arguments = ("index", "versions", "-vv", "--pre", "--ignore-requires-python", package)
+    done = _pip(only(settings, (*SOURCES, *CONNECTION)), *arguments)
+    available = AVAILABLE.search(done.stdout)
+    if not (available or "No matching distribution" in done.stderr):
+        raise NotInstallable(f"pip cannot list the releases of {package}: {_cause(done)}")
+    found = [_version(word) for word in available[1].split(",")] if available else []
+    found += [version_in(url, package) for url in OTHER_PLATFORM.findall(done.stdout)]
+    versions = set(filter(None, found))
+    yanked = set(filter(None, (version_in(url, package) for url in YANKED.findall(done.stdout))))
+    return Listing(
+        sorted(versions), sorted(yanked - versions), outages(done.stdout + done.stderr, settings)
+    )
 
 
-def unpack(requirement: str, folder: Path) -> None:
+def would_install(
+    requirement: str, settings: Settings, *options: str
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Return pip's report of what this environment lacks, and the sources that were down."""
+    with disk_space.temporary_folder("casebook-pip-") as scratch:
+        report = scratch / "report.json"
+        arguments = ("install", "-vv", "--dry-run", f"--report={report}", *options, requirement)
+        done = _pip(settings, *arguments)
+        down = outages(done.stdout + done.stderr, settings)
+        if done.status:
+            unread = f"; pip could not read {', '.join(down)}" if down else ""
+            raise NotInstallable(_cause(done) + unread)
+        return json.loads(report.read_bytes())["install"], down
+
+
+def unpack(requirement: str, settings: Settings, folder: Path) -> None:
     """Install one distribution, alone, in a folder. Python compiles what is later imported."""
-    where = (f"--target={folder}", "--prefix=", f"--root={folder.anchor}")
-    _pip("install", "--no-deps", "--no-compile", *where, requirement)
-
-
-def sources() -> str:
-    """A digest of where pip looks. The addresses are not kept, as they may hold a password."""
-    return _sources(tuple(item for item in os.environ.items() if item[0].startswith("PIP_")))
-
-
-@cache
-def _sources(_variables: tuple[tuple[str, str], ...]) -> str:
-    lines = sorted(found[0] for found in SOURCE.finditer(_pip("config", "list")))
-    return hashlib.sha256(repr(lines).encode()).hexdigest()[:16]
-
-
-def _pip(*arguments: str) -> str:
-    if not find_spec("pip"):
-        raise InputError("this environment has no pip; add it with `python -m ensurepip`")
-    settings = {f"PIP_{name}": "0" for name in OVERRULED}
-    settings |= {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1", "PIP_NO_COLOR": "1"}
-    done = run_to_end([sys.executable, "-P", "-m", "pip", *arguments], os.environ | settings)
+    done = _pip(settings, "install", "--no-deps", "--no-compile", f"--target={folder}", requirement)
     if done.status:
         raise NotInstallable(_cause(done))
-    return done.stdout
+
+
+def version_in(url: str, package: str) -> Version | None:
+    """Return the version in the name of an archive, or None if it is not one of this package."""
+    found = ARCHIVE.fullmatch(unquote(urlparse(url).path).rpartition("/")[2])
+    return _version(found[2]) if found and canonicalize_name(found[1]) == package else None
+
+
+def _version(text: str) -> Version | None:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        return None
+
+
+def _pip(settings: Settings, *arguments: str) -> Ended:
+    done = run_pip(settings, *arguments)
+    disk_space.check_failure("pip", done, f"{cache_folder()}, TMPDIR and pip's own cache")
+    return done
 
 
 def _cause(done: Ended) -> str:
-    """pip's own words, without its list of every version."""
-    stderr = done.stderr
+    """Return pip's own words, without its list of every version."""
+    stderr = without_credentials(done.stderr)
     if conflict := re.search(r"The conflict is caused by:\n((?: +\S.*\n)+)", done.stdout):
         return "these conflict: " + "; ".join(map(str.strip, conflict[1].splitlines()))
     if "no such option" in stderr:
         return "this pip is too old; 22.2 or later is needed"
-    errors = re.findall(r"^(?:ERROR|error): (?!Ignored|Could not find a version)(.+)", stderr, re.M)
-    cause = errors[0] if errors else stderr.strip().rpartition("\n")[2]
-    return f"{cause} (the index did not answer)" if "Retrying (" in stderr else cause
+    errors = re.findall(
+        r"^ *(?:ERROR|error): (?!Ignored|Could not find a version)(.+)", stderr, re.M
+    )
+    return errors[0] if errors else stderr.strip().rpartition("\n")[2] or f"pip ended with {done}"

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from difflib import unified_diff
 from typing import Any
 
+from packaging.version import Version
+
 from helpers.checks.releases.bisecting import Bisection, Change
 from helpers.checks.releases.probing import NO_IMPORT, Trial
 from helpers.errors import one_line
@@ -94,17 +96,23 @@ def _notes(found: Bisection) -> Iterator[str]:
     elif nearest.exception != bad.exception:
         yield (
             f"{nearest.version} fails with {nearest.exception or 'no exception'} and {bad.version} "
-            f"with {bad.exception or 'no exception'}, which may be two faults. "
+            f"with {bad.exception or 'no exception'}, which may be two bugs. "
             "--match can tell them apart."
         )
     for change in found.changes:
         yield from _doubts(change)
+        low, high = Version(change.before.version), Version(change.after.version)
+        if yanked := [str(version) for version in found.yanked if low < version < high]:
+            yield (
+                f"the change may already be in {', '.join(yanked)}, yanked from the index and so "
+                "not tried. Give a yanked release as an end to try it."
+            )
     if bad.result and bad.result.ending == NO_IMPORT:
         yield f"{bad.version} does not import, so failing as it does was taken as a result."
     if not good.imported:
         yield f"the command was never seen to import {found.package}. Check that it uses it."
-    if not found.listed_now:
-        yield f"pip listed no release of {found.package}, so its last list was used."
+    if found.stale_because:
+        yield f"{found.stale_because}, so its last list was used."
 
 
 def _doubts(change: Change) -> Iterator[str]:

@@ -25,7 +25,8 @@ class Bisection:
     releases: list[str]  # all that were candidates, from the good end to the bad
     trials: dict[str, Trial]  # in the order in which they were made
     changes: list[Change]  # oldest first
-    listed_now: bool  # False if pip listed nothing, and an earlier list was used
+    yanked: list[Version]  # which were left out, unless one is an end
+    stale_because: str  # why the list of an earlier search was used, if it was
 
     @property
     def good(self) -> Trial:
@@ -53,10 +54,12 @@ def bisect_releases(
     """
     name = package_named(probe.package).name
     first, last = version_named(good), version_named(bad)
+    if first != last:
+        listed = published(name, first, last)
+        first, last = listed.ends
     if first == last:
         raise InputError(f"{good} and {bad} are the same release; give two that differ")
-    listed, listed_now = published(name)
-    row = _row(listed, first, last, pre)
+    row = _row(listed.versions, first, last, pre)
 
     def attempt(place: int, left: int) -> Trial:
         starting(row[place], left)
@@ -68,7 +71,7 @@ def bisect_releases(
     for end in (0, len(row) - 1):
         trials[end] = attempt(end, len(row) - 1)
         finished(trials[end])
-        _check_end(name, trials[end], listed, is_good=end == 0)
+        _check_end(name, trials[end], is_good=end == 0)
     ends = list(trials.values())
     _check_ends_differ(probe, name, *ends)
     # Output that holds a time would blame any release. So the good end is run again, unless the
@@ -93,31 +96,29 @@ def bisect_releases(
         inside = [trials[place] for place in range(a, b + 1)]
         before, *skipped, after = inside if first < last else inside[::-1]
         changes.append(Change(before, after, skipped))
+        if not ends[0].imported:  # then only repetition ties the result to the release
+            probe.confirm(before)
+            probe.confirm(after)
     made = {trial.version: trial for trial in trials.values()}
-    return Bisection(name, row, made, changes if first < last else changes[::-1], listed_now)
+    oldest_first = changes if first < last else changes[::-1]
+    return Bisection(name, row, made, oldest_first, listed.yanked, listed.stale_because)
 
 
 def _row(listed: list[Version], first: Version, last: Version, pre: bool) -> list[str]:
-    """An end need not be listed, since pip installs a yanked release that is asked for by name."""
-    spelled = {version: version for version in listed}  # 4.48 is listed as 4.48.0
-    low, high = sorted(spelled.get(end, end) for end in (first, last))
+    """Return the releases to search, from the first end to the last."""
+    low, high = sorted((first, last))
     between = [v for v in listed if low < v < high and (pre or not v.is_prerelease)]
     return [str(version) for version in sorted([low, *between, high], reverse=first > last)]
 
 
-def _check_end(name: str, end: Trial, listed: list[Version], is_good: bool) -> None:
-    number = Version(end.version)
-    if end.result is None and number not in listed and "No matching" in end.reason:
-        near = [v for v in listed if v < number][-2:] + [v for v in listed if v > number][:2]
-        raise InputError(
-            f"pip finds no release {number} of {name}; the nearest are {', '.join(map(str, near))}"
-        )
+def _check_end(name: str, end: Trial, is_good: bool) -> None:
+    number = end.version
     if end.result is None:
         raise InputError(f"no result for {name} {number}, an end of the search: {end.reason}")
     if is_good and end.result.ending == NO_IMPORT:
         raise InputError(
             f"{name} {number} does not import here ({end.reason}); choose another GOOD, "
-            "or give this one as BAD if that is the fault"
+            "or give this one as BAD if that is the bug"
         )
 
 
@@ -126,7 +127,7 @@ def _check_ends_differ(probe: Probe, name: str, good: Trial, bad: Trial) -> None
     if good.imported != bad.imported:
         blind = bad if good.imported else good
         raise InputError(f"the command never imported {name} {blind.version} ({_how(blind)})")
-    if good.result != bad.result:
+    if good.result != bad.result and (good.reachable or bad.reachable):
         return
     if not good.imported:
         raise InputError(
@@ -156,8 +157,8 @@ def _judged(trial: Trial, good: Trial, bad: Trial) -> Trial:
     if trial.result is None:
         return trial
     if trial.result.ending == NO_IMPORT:
-        is_the_fault = trial.result == bad.result and trial.exception == bad.exception
-        return trial if is_the_fault else trial.skipped(_how(trial))
+        is_the_bug = trial.result == bad.result and trial.exception == bad.exception
+        return trial if is_the_bug else trial.skipped(_how(trial))
     if good.imported and not trial.imported:
         return trial.skipped(f"the command never imported it ({_how(trial)})")
     return trial

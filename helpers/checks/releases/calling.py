@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import helpers
+from helpers.checks.releases.disk_space import temporary_folder
 from helpers.checks.releases.installing import install
 from helpers.checks.releases.launching import launch
 from helpers.errors import Failure, InputError
@@ -72,8 +72,8 @@ def _call(
     variables: Mapping[str, str],
 ) -> Any:
     release = install(package, version)
-    with TemporaryDirectory(prefix="casebook-call-") as scratch:
-        source, result = Path(scratch, "casebook_call.py"), Path(scratch, "result.json")
+    with temporary_folder("casebook-call-") as scratch:
+        source, result = scratch / "casebook_call.py", scratch / "result.json"
         source.write_text(script, encoding="utf-8")
         run = launch(
             release,

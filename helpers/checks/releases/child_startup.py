@@ -9,8 +9,10 @@ import os
 import site
 import sys
 import traceback
-from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import module_from_spec
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import cache_from_source, module_from_spec
 from types import ModuleType
 from typing import Any
 
@@ -24,18 +26,33 @@ def note(**facts: Any) -> None:
 
 
 def keep_bytecode(loader: Any) -> None:
-    """pip compiled nothing, so under PYTHONDONTWRITEBYTECODE each run would compile it all."""
+    """Write bytecode even under PYTHONDONTWRITEBYTECODE, and replace any that is damaged.
+
+    pip compiled nothing, so each run would otherwise compile the whole release.
+    """
     get_code = loader.get_code
 
     def writing(name: str) -> Any:
         setting, sys.dont_write_bytecode = sys.dont_write_bytecode, False
         try:
             return get_code(name)
+        except (EOFError, ValueError, TypeError, ImportError):  # a full disk can cut a .pyc short
+            with suppress(OSError):
+                os.remove(cache_from_source(loader.path))
+            return loader.source_to_code(loader.get_data(loader.path), loader.path)
         finally:
             sys.dont_write_bytecode = setting
 
-    if sys.dont_write_bytecode:
-        loader.get_code = writing
+    if isinstance(loader, SourceFileLoader):
+        loader.get_code = writing  # type: ignore[method-assign, assignment]
+
+
+def unhook_editable_installs(names: Iterable[str]) -> None:
+    """Stop setuptools' import hook from supplying a checkout's submodules to a release."""
+    for finder in sys.meta_path:
+        if getattr(finder, "__module__", "").startswith("__editable__"):
+            for name in names:
+                vars(sys.modules[finder.__module__]).get("MAPPING", {}).pop(name, None)
 
 
 class Finder:
@@ -93,11 +110,13 @@ class Finder:
 def start() -> None:
     with open(os.path.join(HERE, "settings.json"), encoding="utf-8") as file:
         settings = json.load(file)
+    unhook_editable_installs(settings["homes"])
     for name in settings["hidden"]:
         sys.modules[name] = None  # type: ignore[assignment]
     sys.meta_path.insert(0, Finder(settings["homes"], settings["folders"]))
     for folder in settings["folders"]:
         site.addsitedir(folder)  # for its .pth files
+    note(started=True)
     elsewhere = [folder for folder in sys.path if folder != HERE]
     if (spec := PathFinder.find_spec("sitecustomize", elsewhere)) and spec.loader:
         spec.loader.exec_module(module_from_spec(spec))

@@ -4,8 +4,6 @@ pip resolves the release against what is installed. Each distribution that it wo
 cached folder of its own, which releases share. A plan says which folders make up one release.
 """
 
-import hashlib
-import json
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,12 +18,21 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from helpers.checks.releases import asking_pip
+from helpers.checks.releases import asking_pip, disk_space
 from helpers.checks.releases.asking_pip import NotInstallable
-from helpers.checks.releases.storage import cache_folder, made_once, recall, remember
+from helpers.checks.releases.integrity import is_intact
+from helpers.checks.releases.pip_settings import (
+    RESTRICTIONS,
+    SOURCES,
+    Settings,
+    only,
+    user_settings,
+)
+from helpers.checks.releases.storage import cache_folder, digest, made_once, recall, remember
 from helpers.errors import InputError
 
 Plan = dict[str, Any]
+SHEBANG = "#!/usr/bin/env python{}.{}\n".format(*sys.version_info).encode()
 
 
 @dataclass(frozen=True)
@@ -49,24 +56,24 @@ def release_folder(package: str, version: str) -> Path:
     return install(package, version).folder
 
 
-def install(package: str, version: str) -> Release:
-    """`package` may name extras, as in "transformers[torch]". Once cached, it needs no network."""
+def install(package: str, version: str, *, strict: bool = False) -> Release:
+    """Return the release, from the cache if it is intact there. That needs no network.
+
+    `package` may name extras, as in "transformers[torch]". Unless `strict`, 2.5.0+cpu stands in for
+    2.5.0 where the index has only that, and dependencies may be chosen while a source is down.
+    A strict `version` is spelled as the index spells it.
+    """
     wanted, number = package_named(package), version_named(version)
-    plans = cache_folder() / "plans" / f"{wanted}-{number}"
-    usable = [plan for plan in map(recall, sorted(plans.glob("*.json"))) if _holds(plan)]
-    sources = asking_pip.sources()
-    plan = next((plan for plan in usable if plan["sources"] == sources), None)
-    if plan is None:
-        try:
-            plan = _carry_out(wanted, number) | {"sources": sources}
-        except NotInstallable as error:
-            if not usable:  # else pip now looks elsewhere, as it may when it is set to be offline
-                raise NotInstallable(f"{package} {version} cannot be installed: {error}") from None
-            plan = usable[0]
-        remember(plans / f"{_digest([plan['sources'], plan['beside']])}.json", plan)
+    try:
+        with disk_space.naming(cache_folder()):
+            plan = _plan(wanted, number, strict)
+    except NotInstallable as error:
+        raise NotInstallable(f"{package} {version} cannot be installed: {error}") from None
+    own, *others = plan["parts"]
+    brought = {part["name"]: part["version"] for part in others}
     folders = tuple(map(_folder_of, plan["parts"]))
-    brought = {part["name"]: part["version"] for part in plan["parts"][1:]}
-    return Release(wanted.name, str(number), folders, brought, frozenset(plan["beside"]))
+    exact = str(Version(own["version"]))
+    return Release(wanted.name, exact, folders, brought, frozenset(plan["beside"]))
 
 
 def package_named(text: str) -> Requirement:
@@ -93,16 +100,81 @@ def found_in(name: str, folders: Iterable[Path | str]) -> Distribution | None:
     return next(iter(distributions(name=name, path=list(map(str, folders)))), None)
 
 
-def _carry_out(wanted: Requirement, number: Version) -> Plan:
-    pinned = f"{wanted}=={number}"
-    parts = list(map(_part, asking_pip.would_install(pinned)))
-    if all(part["name"] != wanted.name for part in parts):  # an installed copy may have been edited
-        parts += map(_part, asking_pip.would_install(pinned, "--no-deps", "--ignore-installed"))
-    parts.sort(key=lambda part: (part["name"] != wanted.name, part["name"]))
-    for part in parts:
-        made_once(_folder_of(part), partial(_fill, part.pop("requirement")))
+def _plan(wanted: Requirement, number: Version, strict: bool) -> Plan:
+    """Return a plan whose folders are intact: a cached one, or else a new one."""
+    settings = user_settings()
+    made_with = {
+        "sources": digest(only(settings, SOURCES)),
+        "restrictions": _restrictions(settings),
+    }
+    folder = cache_folder() / "plans" / f"{wanted}-{number}"
+    cached = [
+        plan
+        for plan in map(recall, sorted(folder.glob("*.json")))
+        if _holds(plan, number, made_with["restrictions"], strict)
+    ]
+    cached.sort(key=lambda plan: bool(plan.get("outages")))
+    for plan in cached:
+        if plan["sources"] == made_with["sources"] and not plan.get("outages") and _is_intact(plan):
+            return plan
+    try:
+        parts, outages = _resolve(wanted, number, settings, strict)
+        if outages and (earlier := next(filter(_is_intact, cached), None)):
+            return earlier
+        if outages and strict and len(parts) > 1:
+            raise NotInstallable(f"pip could not read {', '.join(outages)} for its dependencies")
+        for part in parts:
+            made_once(_folder_of(part), partial(_fill, part.pop("requirement"), settings))
+    except NotInstallable as error:
+        # pip may now look elsewhere, as when it is set to be offline.
+        if earlier := next(filter(_is_intact, cached), None):
+            return earlier
+        raise NotInstallable(
+            f"its cached copy fails its check, and {error}" if cached else error
+        ) from None
     needs = _needs(wanted, list(map(_folder_of, parts))) - {wanted.name}
-    return {"parts": parts, "beside": {name: _installed(name) for name in sorted(needs)}}
+    plan = made_with | {
+        "parts": parts,
+        "beside": {name: _installed(name) for name in sorted(needs)},
+        "stands_in": Version(parts[0]["version"]) != number,
+        "outages": bool(outages),
+    }
+    name = digest([made_with, plan["beside"], plan["stands_in"], plan["outages"]])
+    remember(folder / f"{name}.json", plan)
+    return plan
+
+
+def _resolve(
+    wanted: Requirement, number: Version, settings: Settings, strict: bool
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Return the parts to install, the release's own first, and the sources that were down."""
+    pinned = f"{wanted}==={number}" if strict else f"{wanted}=={number}"
+    reported, outages = asking_pip.would_install(pinned, settings)
+    parts = list(map(_part, reported))
+    if all(part["name"] != wanted.name for part in parts):  # an installed copy may have been edited
+        reported, more = asking_pip.would_install(
+            pinned, settings, "--no-deps", "--ignore-installed"
+        )
+        parts, outages = [*parts, *map(_part, reported)], outages or more
+    parts.sort(key=lambda part: (part["name"] != wanted.name, part["name"]))
+    if (chosen := Version(parts[0]["version"])) != number and not strict:
+        # ==1.1 matches 1.1+cu130, and pip prefers it. Only === tells them apart.
+        listing = asking_pip.listing(wanted.name, settings)
+        for listed in (*listing.versions, *listing.yanked):
+            if listed == number:
+                return _resolve(wanted, listed, settings, strict=True)
+        if listing.outages:
+            raise NotInstallable(
+                f"pip finds only {chosen}, and could not read {listing.outages[0]}"
+            )
+    return parts, outages
+
+
+def _restrictions(settings: Settings) -> str:
+    """Return a digest of the settings that limit what pip may install, and of constraint files."""
+    files = map(Path, settings.get("constraint", "").split())
+    texts = [file.read_bytes().hex() for file in files if file.is_file()]
+    return digest([only(settings, RESTRICTIONS), texts])
 
 
 def _part(reported: dict[str, Any]) -> dict[str, Any]:
@@ -114,35 +186,45 @@ def _part(reported: dict[str, Any]) -> dict[str, Any]:
     direct = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"]
     hashes = origin.get("archive_info", {}).get("hashes", {})
     stamp = _stamp(file)
+    # pip matches === with the archive's name. METADATA may say 2024.01.05 for 2024.1.5.
+    spelled = asking_pip.version_in(origin["url"], name) or version
     return {
         "name": name,
         "version": version,
-        "requirement": f"{name} @ {direct}" if reported["is_direct"] else f"{name}==={version}",
-        "content": _digest(hashes.get("sha256") or [direct, stamp]),
+        "requirement": f"{name} @ {direct}" if reported["is_direct"] else f"{name}==={spelled}",
+        "content": digest(hashes.get("sha256") or [direct, stamp]),
         "file": file,
         "stamp": stamp,
     }
 
 
-def _fill(requirement: str, folder: Path) -> None:
-    asking_pip.unpack(requirement, folder)
+def _fill(requirement: str, settings: Settings, folder: Path) -> None:
+    asking_pip.unpack(requirement, settings, folder)
     # pip names this interpreter in each script, but other environments share the cache.
-    shebang = "#!/usr/bin/env python{}.{}\n".format(*sys.version_info).encode()
     for script in filter(Path.is_file, folder.glob("bin/*")):
         text = script.read_bytes()
         if text.startswith((f"#!{sys.executable}".encode(), b"#!/bin/sh\n'''exec' ")):
-            script.write_bytes(shebang + text.partition(b"\n")[2])
+            script.write_bytes(SHEBANG + text.partition(b"\n")[2])
 
 
-def _holds(plan: Any) -> bool:
-    """Whether its folders remain, and nothing that it was made from has changed."""
+def _holds(plan: Any, number: Version, restrictions: str, strict: bool) -> bool:
+    """Return whether a plan is for this release, and nothing that it was made from has changed."""
     try:
-        return all(_installed(name) == then for name, then in plan["beside"].items()) and all(
-            _folder_of(part).is_dir() and _stamp(part["file"]) in (None, part["stamp"])
-            for part in plan["parts"]
+        is_exact = Version(plan["parts"][0]["version"]) == number
+        return (
+            "sources" in plan
+            and (is_exact or (plan.get("stands_in", False) and not strict))
+            and not (strict and plan.get("outages") and len(plan["parts"]) > 1)
+            and plan.get("restrictions", restrictions) == restrictions
+            and all(_installed(name) == then for name, then in plan["beside"].items())
+            and all(_stamp(part["file"]) in (None, part["stamp"]) for part in plan["parts"])
         )
-    except (KeyError, TypeError):
+    except (LookupError, TypeError, InvalidVersion):
         return False
+
+
+def _is_intact(plan: Plan) -> bool:
+    return all(is_intact(_folder_of(part)) for part in plan["parts"])
 
 
 def _needs(wanted: Requirement, folders: list[Path]) -> set[str]:
@@ -180,7 +262,3 @@ def _stamp(file: str | None) -> list[int] | None:
         return None
     status = Path(file).stat()
     return [status.st_size, status.st_mtime_ns]
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]

@@ -10,25 +10,27 @@ from dataclasses import dataclass
 from importlib.machinery import all_suffixes
 from importlib.metadata import packages_distributions
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from packaging.utils import canonicalize_name
 
 from helpers import usage
-from helpers.checks.releases import child_startup
-from helpers.checks.releases.installing import Release, found_in
-from helpers.isolated import Ended, run_to_end
+from helpers.checks.releases import child_startup, disk_space
+from helpers.checks.releases.installing import SHEBANG, Release, found_in
+from helpers.isolated import Ended
+from helpers.runtime.process import run_captured
 
 STRAYS = {"test", "tests", "docs", "examples", "benchmarks", "scripts"}  # shipped by mistake
 MOST_HIDDEN = 4
 NOT_STARTED = 127
+PLACES = "the working directory, TMPDIR and wherever else it writes"
 
 
 @dataclass(frozen=True)
 class Launch:
     ended: Ended
     imported: bool  # whether any process imported the release
+    reachable: bool  # whether any Python had it on its path, or it has a program that needs none
     hidden: tuple[str, ...]  # modules that were made to look absent
     failures: list[dict[str, Any]]  # each of the release's modules that failed to import
 
@@ -93,30 +95,49 @@ def _attempt(
     variables: Mapping[str, str],
     homes: Mapping[str, Path],
 ) -> Launch:
-    with TemporaryDirectory(prefix="casebook-release-") as scratch:
+    with disk_space.temporary_folder("casebook-release-") as scratch:
         settings = {
             "folders": release.folders,
             "homes": {name: home.joinpath(*name.split(".")[:-1]) for name, home in homes.items()},
             "hidden": [*hidden, *_left_over(release)],
         }
-        Path(scratch, "settings.json").write_text(json.dumps(settings, default=str))
+        (scratch / "settings.json").write_text(json.dumps(settings, default=str))
         usage.note(f"{child_startup.__name__}:{usage.WHOLE}")
-        shutil.copyfile(child_startup.__file__, Path(scratch, "sitecustomize.py"))
-        (log := Path(scratch, "notes")).touch()
+        shutil.copyfile(child_startup.__file__, scratch / "sitecustomize.py")
+        (log := scratch / "notes").touch()
         programs = [*(folder / "bin" for folder in release.folders), Path(sys.executable).parent]
         paths = {
             "PYTHONPATH": _before("PYTHONPATH", [scratch, *release.folders]),
             "PATH": _before("PATH", programs),
         }
         try:
-            ended = run_to_end(command, {**os.environ, **variables, **paths}, timeout)
+            ended = run_captured(command, {**os.environ, **variables, **paths}, timeout)
         except OSError as error:
+            if error.filename is None:  # this machine could start no process at all
+                raise
             ended = _not_started(command[0], error)
-        notes = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
-    stdout, stderr = (text.replace(scratch, "<startup>") for text in (ended.stdout, ended.stderr))
-    ended = Ended(ended.status, stdout, stderr)
-    imported = any("imported" in one for one in notes)
-    return Launch(ended, imported, hidden, [one for one in notes if "failed" in one])
+        disk_space.check_failure("the command", ended, PLACES)
+        if ended.status != 0:
+            disk_space.check_room(Path.cwd())
+        lines = log.read_text().split("\n")[:-1]
+    notes = list(map(json.loads, lines))
+    stdout, stderr = (t.replace(str(scratch), "<startup>") for t in (ended.stdout, ended.stderr))
+    return Launch(
+        Ended(ended.status, stdout, stderr),
+        imported=any("imported" in one for one in notes),
+        reachable=bool(notes) or _has_own_program(release),
+        hidden=hidden,
+        failures=[one for one in notes if "failed" in one],
+    )
+
+
+def _has_own_program(release: Release) -> bool:
+    """Return whether the release has a program that is not a Python script, as ruff has."""
+    for program in filter(Path.is_file, release.folder.glob("bin/*")):
+        with program.open("rb") as file:
+            if file.read(len(SHEBANG)) != SHEBANG:
+                return True
+    return False
 
 
 def _not_started(program: str, error: OSError) -> Ended:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from helpers.checks.releases import disk_space
 from helpers.checks.releases.asking_pip import NotInstallable
 from helpers.checks.releases.installing import Release, install
-from helpers.checks.releases.launching import NOT_STARTED, Launch, launch
+from helpers.checks.releases.launching import NOT_STARTED, PLACES, Launch, launch
 from helpers.errors import InputError
 
 CANNOT_TELL = 125  # as for `git bisect run`
@@ -31,6 +32,7 @@ class Trial:
     imported: bool = False
     brought: dict[str, str] = field(default_factory=dict)
     hidden: tuple[str, ...] = ()
+    reachable: bool = False  # whether anything that the command ran could have used the release
 
     @property
     def exception(self) -> str | None:
@@ -58,17 +60,28 @@ class Probe:
 
     def under(self, version: str) -> Trial:
         try:
-            release = install(self.package, version)
+            release = install(self.package, version, strict=True)
         except NotInstallable as error:
             return Trial(version, None, str(error).removeprefix(f"{self.package} {version} "))
         run = launch(release, self.command, without=self.without, timeout=self.timeout)
         stdout, stderr = (_placeless(t, release) for t in (run.ended.stdout, run.ended.stderr))
+        if self.reads_output:  # a command that succeeds may print the error that it caught
+            disk_space.check_output("the command", stdout + stderr, PLACES)
         if run.fatal:
             result, reason = Result(NO_IMPORT), _placeless(run.fatal["error"], release)
         else:
             result = Result(str(run.ended), self._compared(stdout, stderr))
             reason = _last_error(run, stdout, stderr)
-        trial = Trial(version, result, reason, stdout, run.imported, release.brought, run.hidden)
+        trial = Trial(
+            version,
+            result,
+            reason,
+            stdout,
+            run.imported,
+            release.brought,
+            run.hidden,
+            run.reachable,
+        )
         if run.ended.status == CANNOT_TELL:
             return trial.skipped(f"the command exited with {CANNOT_TELL}")
         if run.ended.status == NOT_STARTED and not run.imported:

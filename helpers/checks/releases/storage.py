@@ -1,16 +1,19 @@
 """The cache of releases. An entry appears by one rename, so it is whole or it is absent."""
 
+import hashlib
 import json
 import os
-import shutil
 import sys
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
-from tempfile import NamedTemporaryFile, mkdtemp
 from typing import Any
 
 from filelock import FileLock
+
+from helpers.checks.releases.integrity import is_intact, write_record
+from helpers.errors import InputError
+from helpers.runtime.files import atomic_file, scratch_beside
 
 VARIABLE = "CASEBOOK_RELEASES"
 FORMAT = 1
@@ -21,33 +24,41 @@ def cache_folder() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     root = Path(os.environ.get(VARIABLE) or usual / "kernel-casebook" / "releases")
     python = f"{sys.implementation.cache_tag}{sys.abiflags}-{sysconfig.get_platform()}"
-    return root.expanduser().resolve() / f"v{FORMAT}-{python}"
+    root = root.expanduser().resolve()
+    if os.pathsep in str(root):
+        raise InputError(
+            f"{root} cannot go on PYTHONPATH, as it holds {os.pathsep!r}; set {VARIABLE}"
+        )
+    return root / f"v{FORMAT}-{python}"
 
 
 def made_once(folder: Path, fill: Callable[[Path], None]) -> None:
-    """Have `fill` make the folder, unless it is there or another process is making it."""
-    if folder.is_dir():
+    """Have `fill` make a distribution's folder, unless it is intact or another process makes it."""
+    if is_intact(folder):
         return
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(f".{folder.name}.lock")):
-        if folder.is_dir():
+        if is_intact(folder):
             return
-        for abandoned in folder.parent.glob(f".{folder.name}.partial-*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        partial = Path(mkdtemp(prefix=f".{folder.name}.partial-", dir=folder.parent))
-        try:
-            fill(partial / "files")
-            (partial / "files").rename(folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        with scratch_beside(folder) as scratch:
+            fill(scratch / "new")
+            write_record(scratch / "new")
+            if folder.exists():
+                folder.rename(scratch / "damaged")
+            (scratch / "new").rename(folder)
 
 
 def remember(path: Path, value: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with NamedTemporaryFile("w", dir=path.parent, prefix=".", delete=False) as file:
-        json.dump(value, file, indent=1)
-    os.chmod(file.name, 0o644)
-    os.replace(file.name, path)
+    """Save a value as JSON, unless the file already holds it."""
+    if recall(path) != value:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(path) as file:
+            file.write(json.dumps(value, indent=1).encode())
+
+
+def digest(value: Any) -> str:
+    """Return a short hash of a value. Settings are kept only so, as they may hold a password."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def recall(path: Path) -> Any:

@@ -1,14 +1,21 @@
 """Tiny wheels in a local folder, which is the only place where pip may look."""
 
+import hashlib
+import json
 import os
+import subprocess
 import sys
+import threading
+from base64 import urlsafe_b64encode
+from pathlib import Path
 from types import SimpleNamespace
 from zipfile import ZipFile
 
 import pytest
 
+from helpers.checks.releases import pip_settings
 from helpers.cli import main
-from helpers.isolated import run_to_end
+from helpers.isolated import Ended
 
 RIGHT, WRONG = "def add(a, b): return a + b\n", "def add(a, b): return a - b\n"
 SCRIPT = "def main(): return add(2, 1) != 3\n"
@@ -24,36 +31,60 @@ TOY = {  # version: its source, and what it requires
 }
 
 
-def write_wheel(folder, name, version, source, requires=()):
+def record_row(file):
+    path, text = file
+    digest = urlsafe_b64encode(hashlib.sha256(text.encode()).digest()).decode().rstrip("=")
+    return f"{path},sha256={digest},{len(text)}\n"
+
+
+def write_wheel(folder, name, version, source, requires=(), *, spelled=None, tag="py3-none-any"):
     module = name.replace("-", "_")
     info = f"{module}-{version}.dist-info"
-    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {spelled or version}\n"
     files = {
         f"{module}/__init__.py": f"{source}\n{SCRIPT}",
         f"{info}/METADATA": metadata + "".join(f"Requires-Dist: {one}\n" for one in requires),
-        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
         f"{info}/entry_points.txt": f"[console_scripts]\n{name}-check = {module}:main\n",
     }
-    files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
-    with ZipFile(folder / f"{module}-{version}-py3-none-any.whl", "w") as wheel:
+    files[f"{info}/RECORD"] = "".join(map(record_row, files.items())) + f"{info}/RECORD,,\n"
+    folder.mkdir(parents=True, exist_ok=True)
+    with ZipFile(folder / f"{module}-{version}-{tag}.whl", "w") as wheel:
         for path, text in files.items():
             wheel.writestr(path, text)
 
 
 @pytest.fixture(scope="session")
 def shelf(tmp_path_factory):
-    """The wheels, and one cache for all tests, since each call of pip takes about a second."""
+    """The wheels, and one cache for all tests, so that each release is installed once."""
     wheels = tmp_path_factory.mktemp("my wheels")
     for version, (source, requires) in TOY.items():
         write_wheel(wheels, "toy", version, source, requires)
     write_wheel(wheels, "toy-dep", "1.0", "OLD = True")
     write_wheel(wheels, "toy-dep", "2.0", "OLD = False")
     cache = tmp_path_factory.mktemp("my cache")
-    return SimpleNamespace(wheels=wheels, cache=cache, write_wheel=write_wheel, answers={})
+    return SimpleNamespace(wheels=wheels, cache=cache, write_wheel=write_wheel)
+
+
+@pytest.fixture(scope="session")
+def forked_pip():
+    """Stands in for `run_captured`. The real pip answers, without its half second of imports."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("pip_server.py"))]
+    one_at_a_time = threading.Lock()
+
+    def run(command, variables):
+        with one_at_a_time:
+            print(json.dumps([command[4:], variables, os.getcwd()]), file=server.stdin, flush=True)
+            return Ended(*json.loads(server.stdout.readline()))
+
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as server:
+        yield run
 
 
 @pytest.fixture(autouse=True)
-def local_pip(shelf, tmp_path, monkeypatch):
+def local_pip(shelf, forked_pip, tmp_path, monkeypatch):
+    monkeypatch.setattr(pip_settings, "run_captured", forked_pip)
     for name in [name for name in os.environ if name.startswith("PIP_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
@@ -64,18 +95,14 @@ def local_pip(shelf, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def casebook(capsys, shelf, monkeypatch):
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CASEBOOK_RELEASES", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def casebook(capsys):
     """casebook("toy 1.0 2.0", *command) runs `casebook bisect`. `code` is for `python -c`."""
-
-    def ask_once(command, variables):
-        """The real pip answers each question once. One that succeeds in writing is not kept."""
-        key = command[4], command[-1], variables["PIP_FIND_LINKS"]
-        answer = shelf.answers.get(key) or run_to_end(command, variables)
-        if answer.status or command[4] != "install":
-            shelf.answers[key] = answer
-        return answer
-
-    monkeypatch.setattr("helpers.checks.releases.asking_pip.run_to_end", ask_once)
 
     def run(words, *command, code=None):
         command = [sys.executable, "-c", code] if code else command

@@ -1,10 +1,15 @@
 """`casebook bisect`, on the releases of `toy` in conftest.py."""
 
 import json
+import sys
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+from helpers.checks.releases.installing import install
+from helpers.checks.releases.launching import launch
 
 CHECK = "import toy; assert toy.add(2, 1) == 3"
 PRINT = "import toy; print(toy.add(2, 1))"
@@ -103,6 +108,28 @@ def test_a_command_that_only_reads_the_releases_files_is_bisected_with_a_caution
     code = "from importlib.metadata import version; assert version('toy') == '1.1'"
     done = casebook("toy 1.1 1.2", code=code)
     assert "changes at toy 1.2." in done.out and "never seen to import toy" in done.out
+
+
+def test_a_result_that_varies_is_not_blamed_on_a_release_that_python_cannot_see(casebook):
+    code = "import os; os.mkdir('only once')"
+    done = casebook("toy 1.1 1.2", "python", "-I", "-c", code)
+    assert done.status == 2 and "never imported toy" in done.err
+
+
+def test_an_editable_install_does_not_supply_a_submodule_that_a_release_lacks(tmp_path):
+    from setuptools.command.editable_wheel import _finder_template
+
+    (checkout := tmp_path / "checkout").mkdir()
+    (checkout / "added_later.py").touch()
+    Path("__editable___toy.py").write_text(_finder_template("toy", {"toy": str(checkout)}, {}))
+    Path("toy.pth").write_text("import __editable___toy; __editable___toy.install()")
+    site = Path(sysconfig.get_path("purelib", "posix_user", {"userbase": tmp_path}))
+    site.mkdir(parents=True)
+    for name in ("__editable___toy.py", "toy.pth"):
+        Path(name).rename(site / name)
+    command = [sys._base_executable, "-c", "import toy.added_later"]  # a venv has no user site
+    run = launch(install("toy", "1.1"), command, variables={"PYTHONUSERBASE": str(tmp_path)})
+    assert "No module named 'toy.added_later'" in run.ended.stderr
 
 
 def test_cached_releases_serve_when_pip_finds_nothing(casebook, monkeypatch, tmp_path):

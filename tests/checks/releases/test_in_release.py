@@ -14,7 +14,7 @@ from helpers.checks.releases.calling import in_release, in_releases
 from helpers.checks.releases.installing import install
 from helpers.checks.releases.storage import made_once
 from helpers.errors import Failure, InputError
-from helpers.isolated import run_to_end
+from helpers.runtime.process import run_captured
 
 
 def add(a, b):
@@ -82,15 +82,16 @@ def test_pips_file_chooses_the_source_but_not_the_destination(shelf, tmp_path, m
     assert not (tmp_path / "wrong").exists()
 
 
-def test_a_constraint_that_forbids_a_release_is_named(tmp_path, monkeypatch):
-    Path("pins.txt").write_text("toy==2.0")
+def test_a_constraint_applies_to_a_release_that_is_already_cached(monkeypatch):
+    Path("pins.txt").write_text("toy<2")
     monkeypatch.setenv("PIP_CONSTRAINT", "pins.txt")
-    monkeypatch.setenv("CASEBOOK_RELEASES", str(tmp_path))
+    install("toy", "1.1")
+    Path("pins.txt").write_text("toy==2.0")
     with pytest.raises(InputError, match=r"\(constraint\) toy==2\.0"):
         install("toy", "1.1")
 
 
-def test_an_interrupted_entry_never_appears_and_rivals_make_it_once(tmp_path):
+def test_an_interrupted_entry_never_appears_and_competitors_make_it_once(tmp_path):
     def interrupted(folder):
         folder.mkdir()
         raise KeyboardInterrupt
@@ -100,10 +101,10 @@ def test_an_interrupted_entry_never_appears_and_rivals_make_it_once(tmp_path):
         folder.mkdir()
         (folder / "whole").touch()
 
-    def rival(_):
+    def competitor(_):
         together.wait()
         made_once(entry, fill)
-        return os.listdir(entry)
+        return sorted(os.listdir(entry))
 
     entry, fills, together = tmp_path / "entry", [], threading.Barrier(4)
     with pytest.raises(KeyboardInterrupt):
@@ -111,12 +112,18 @@ def test_an_interrupted_entry_never_appears_and_rivals_make_it_once(tmp_path):
     assert not entry.exists()
     (tmp_path / ".entry.partial-left-by-a-kill").mkdir()
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(rival, range(4))) == [["whole"]] * 4
+        assert list(pool.map(competitor, range(4))) == [["RECORD", "whole"]] * 4
     assert len(fills) == 1 and not list(tmp_path.glob("*partial*"))
 
 
+def test_a_child_that_outlives_the_command_is_not_waited_for():
+    ended = run_captured(["sh", "-c", "sleep 600 & echo $!"], os.environ)
+    psutil.Process(int(ended.stdout)).kill()
+    assert ended.status == 0
+
+
 def test_a_time_out_ends_the_commands_children():
-    ended = run_to_end(["sh", "-c", "sleep 600 & echo $!; wait"], os.environ, timeout=0.5)
+    ended = run_captured(["sh", "-c", "sleep 600 & echo $!; wait"], os.environ, timeout=0.5)
     assert str(ended) == "timed out"
     for pid in map(int, ended.stdout.split()):
         try:
