@@ -1,19 +1,30 @@
-"""A small casebook of its own for each test, driven through the real command."""
+"""A small casebook of its own for each test, driven through the command's `main`."""
 
+import inspect
+import io
+import os
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
+from helpers.cli import main
+from helpers.needs import Need
+from helpers.publish.vendor import SCRIPTS
+from helpers.usage import RUN_FOLDER
+
 ROOT = Path(__file__).parents[2]
-# The chapter package's own __init__ imports torch, which would slow every test.
+# The chapter package's __init__ and helpers.needs import torch: most of a small run's time.
 LIGHT_INIT = "from helpers.chapter.claims import *\nfrom helpers.chapter.conditions import *\n"
+LIGHT_NEED = f"from dataclasses import dataclass\n\n{inspect.getsource(Need)}"
 
 
 class Casebook:
@@ -25,6 +36,11 @@ class Casebook:
             shutil.copytree(ROOT / folder, root / folder, ignore=skip)
         shutil.copy(ROOT / "_config.yml", root)
         self.write("helpers/chapter/__init__.py", LIGHT_INIT)
+        self.write("helpers/need.py", LIGHT_NEED)
+        claims = root / "helpers/chapter/claims.py"
+        claims.write_text(claims.read_text().replace("helpers.needs ", "helpers.need "))
+        for script in SCRIPTS.values():  # as if fetched, so that no build calls npm
+            (root / "_build/vendor" / script.package.replace("/", "-")).mkdir(parents=True)
         self.write("helpers/kernels/used.py", "SCALE = 2\n")
         self.write("book/index.md", "# Book\n")
         self.write("book/manual/claims.md", "# Claims\n")
@@ -55,6 +71,7 @@ class Casebook:
         self.write(f"notebooks/{name}.ipynb", nbformat.writes(notebook))
 
     def start(self, *arguments):
+        """Start the command in a process of its own, for a test that is about the process."""
         command = [sys.executable, "-m", "helpers", *map(str, arguments)]
         pipe = subprocess.PIPE
         # Tests that were started in the background would pass on an ignored SIGINT.
@@ -64,9 +81,15 @@ class Casebook:
         )
 
     def __call__(self, *arguments):
-        process = self.start(*arguments)
-        out, err = process.communicate(timeout=300)
-        return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+        """Run the command in this process. A notebook still gets a kernel of its own."""
+        out, err = io.StringIO(), io.StringIO()
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        with chdir(self.root), patch.dict(os.environ), redirect_stdout(out), redirect_stderr(err):
+            try:
+                status = main(list(map(str, arguments)))
+            finally:
+                signal.signal(signal.SIGTERM, on_sigterm)
+        return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
 
     def read(self, name):
         return nbformat.read(self.runs / f"{name}.ipynb", 4)
@@ -81,6 +104,15 @@ class Casebook:
 @pytest.fixture
 def casebook(tmp_path):
     return Casebook(tmp_path / "a {book}")
+
+
+@pytest.fixture
+def time_runs_out(monkeypatch):
+    """Stop the runs' clocks, and return code that moves its own run's clock on by an hour."""
+    monkeypatch.setattr(
+        "helpers.publish.turns.Turn.seconds", lambda turn: 3600 * (turn._folder / "late").exists()
+    )
+    return f"import os\nopen(os.environ[{RUN_FOLDER!r}] + '/late', 'w').close()\n"
 
 
 @pytest.fixture(scope="module")

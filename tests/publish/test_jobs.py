@@ -11,6 +11,7 @@ import pytest
 
 from helpers.publish.project import Project
 from helpers.publish.schedule import run_all
+from helpers.publish.turns import Turn
 
 # Each waits until the other has started, which it can only do if they run side by side.
 MEET = """import os, time
@@ -25,8 +26,8 @@ while not os.path.exists("{other}"):
 
 
 def test_cases_run_side_by_side_but_none_works_while_another_times(casebook):
-    busy = {f"busy{n}": "log('b(')\ntime.sleep(0.5)\nlog('b)')" for n in range(6)}
-    timed = "time.sleep(0.2)\nalone()\nlog('a(')\ntime.sleep(1.5)\nlog('a)')"
+    busy = {f"busy{n}": "log('b(')\ntime.sleep(0.2)\nlog('b)')" for n in range(6)}
+    timed = "time.sleep(0.1)\nalone()\nlog('a(')\ntime.sleep(0.6)\nlog('a)')"
     casebook.case("a", meet=MEET.format(me="a", other="b"), timed=timed, again=timed)
     casebook.case("b", meet=MEET.format(me="b", other="a"), **busy)
     result = casebook("run", "--jobs", "2", "--timeout", "120")
@@ -37,14 +38,30 @@ def test_cases_run_side_by_side_but_none_works_while_another_times(casebook):
     assert casebook.read("b").metadata.casebook.environment.python
 
 
-def test_a_timeout_or_a_crash_while_alone_frees_the_others(casebook):
+def test_a_timeout_or_a_crash_while_alone_frees_the_others(casebook, time_runs_out):
     take = "from helpers.performance.exclusive import alone\nalone()\nimport os, time\n"
-    casebook.case("a", hang=take + "time.sleep(200)")
+    casebook.case("a", hang=take + time_runs_out + "time.sleep(200)")
     casebook.case("b", crash=take + "os._exit(9)")
     casebook.case("c", fine=take)
-    result = casebook("run", "--jobs", "3", "--timeout", "20")
+    result = casebook("run", "--jobs", "3", "--timeout", "0.1")
     for ending in ("a: TIMED OUT", "b: FAILED: cell crash: the kernel died", "c: passed"):
         assert ending in result.stdout
+
+
+def test_waiting_for_another_case_does_not_count_as_time_taken(tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("helpers.publish.turns.time", clock)
+    turn, while_waiting = Turn(None, tmp_path), []
+
+    def wait_for(ready):
+        clock.now += 100
+        while_waiting.append(turn.seconds())
+
+    monkeypatch.setattr(turn._turns.changed, "wait_for", wait_for)
+    clock.now += 5
+    turn.next_cell()
+    clock.now += 2
+    assert while_waiting == [5] and turn.seconds() == 7
 
 
 def test_an_interruption_stops_every_job_and_starts_no_more(casebook):

@@ -68,10 +68,10 @@ def test_failures_are_named_keep_their_output_and_stop_no_other_case(casebook):
     assert all(casebook.read(case).cells[3].outputs[0].text == "so far\n" for case in "ab")
 
 
-def test_a_timeout_leaves_no_process(casebook):
-    casebook.case("a", hang=HANG)
+def test_a_timeout_leaves_no_process(casebook, time_runs_out):
+    casebook.case("a", hang=HANG.replace("\ntime.sleep", f"\n{time_runs_out}time.sleep"))
     casebook.case("b")
-    result = casebook("run", "--timeout", "12")
+    result = casebook("run", "--timeout", "0.1")
     assert result.returncode == 1 and "b: passed" in result.stdout
     assert "a: TIMED OUT: cell hang" in result.stdout
     assert_gone(casebook)
