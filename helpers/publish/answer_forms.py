@@ -22,13 +22,14 @@ def form_for(cell: NotebookNode, notebook: NotebookNode) -> str | None:
     calls = (call for c in code_cells(notebook) for n, call in _calls(c, "solution") if n == name)
     given = _literals(call) if (call := next(calls, None)) else {}
     right = [given.get("answer"), *given.get("also", [])]
-    if not all(map(_can_be_typed, right)):
+    computed = {keyword.arg for keyword in call.keywords} - given.keys() if call else set()
+    if not all(map(_can_be_typed, right)) or computed & {"also", "within"}:
         return ONLY_LIVE
     facts = {"right": right, "within": given.get("within", 0), "hint": _hint(name, notebook)}
     if isinstance(right[0], str) and given.get("wrong"):
         choices = "".join(
             f'<label><input type="radio" name="answer" value="{text}"> <code>{text}</code></label>'
-            for text in sorted(escape(str(choice)) for choice in [*right, *given["wrong"]])
+            for text in sorted(_escaped(choice) for choice in [*right, *given["wrong"]])
         )
         field = f"<fieldset><legend>Your answer</legend>{choices}</fieldset>"
     else:
@@ -38,6 +39,11 @@ def form_for(cell: NotebookNode, notebook: NotebookNode) -> str | None:
         f'<form class="quiz" data-quiz="{escape(json.dumps(facts))}">{field} '
         '<button>Check</button><output aria-live="polite"></output></form>'
     )
+
+
+def _escaped(choice: object) -> str:
+    """Return HTML on one line, since Markdown would take over again after a blank one."""
+    return escape(str(choice)).replace("\n", "&#10;").replace("\r", "&#13;")
 
 
 def _calls(cell: NotebookNode, method: str) -> list[tuple[str, ast.Call]]:

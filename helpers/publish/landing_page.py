@@ -11,7 +11,7 @@ from nbformat import NotebookNode
 from helpers.publish.contents import Entry
 from helpers.publish.covers import Cover, cover_of
 from helpers.publish.listings import PARTS, Summary, summary_of
-from helpers.publish.pages import literal
+from helpers.publish.markup import literal
 from helpers.publish.project import Project, write_whole
 
 MARKER = b"<!-- cases -->"  # in the landing page, where the cards go
@@ -27,7 +27,8 @@ def add_cards(
     cards = {}
     for case, entry in entries.items():
         source = project.notebook(case)
-        if summary := summary_of(source):
+        # The page's own summary has the values of the run that it shows.
+        if summary_of(source) and (summary := summary_of(pages[case])):
             cover = cover_of(case, pages[case], source.metadata.get("casebook", {}).get("cover"))
             if cover:
                 write_whole(stage / "assets" / "covers" / f"{case}.png", cover.png)
@@ -47,5 +48,6 @@ def _card(case: str, short_title: str, summary: Summary, cover: Cover | None) ->
         alt = escape(" ".join(cover.alt.split()))
         figure = f'<img src="_static/covers/{quote(case)}.png" alt="{alt}" loading="lazy">'
     leads = [f"**{part}** {lead}." for part, lead in zip(PARTS, summary[1:], strict=True)]
+    leads = [lead.replace("](../", "](") for lead in leads]  # this page is above the chapters
     opening = f'<div class="case-card"><div class="case-cover">{figure}</div>'
     return "\n\n".join([opening, f"{{doc}}`chapters/{case}`", *leads, "</div>"])

@@ -9,11 +9,12 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_markdown_cell, new_output
 
 from helpers.publish.answer_forms import form_for
-from helpers.publish.cells import INJECTED, presents
+from helpers.publish.cells import INJECTED, code_cells, presents
 from helpers.publish.fingerprint import cell_digest
+from helpers.publish.markup import literal as literal
 from helpers.publish.project import tags
-from helpers.publish.quotes import CODE_OR_MATHS, requoted
 from helpers.publish.quotes import PLACEHOLDER as PLACEHOLDER
+from helpers.publish.quotes import prose_only, with_placeholders, with_values
 from helpers.publish.runs import Run
 
 VERDICT = re.compile("your turn: |right: The (answer|solution) passes|not yet: ")
@@ -23,18 +24,20 @@ HEADLINE_PACKAGES = ("torch", "triton", "transformers", "mamba-ssm", "causal-con
 
 def page(source: NotebookNode, run: Run, fresh: Run | None, warning: str | None) -> NotebookNode:
     """Join `source` and `run` by their code. An exercise edited since takes `fresh`'s output."""
-    result = copy.deepcopy(source)
-    result.cells = [cell for cell in result.cells if INJECTED not in tags(cell)]
+    result = _cleared(source)
     shown, spare = _by_code(run), _by_code(fresh)
     for cell in result.cells:
         if cell.cell_type == "markdown":
-            cell.source = requoted(cell, run, _quote).replace("](../book/", "](../")
+            cell.source = with_placeholders(cell, run).replace("](../book/", "](../")
         elif cell.cell_type == "code":
             cell.outputs, other = _take(shown, cell), _take(spare, cell)
             if cell.outputs is None:
                 cell.outputs = [_origin(fresh), *other] if fresh and other else []
-            cell.execution_count = None
             _fold(cell, run)
+    _fold_side_paths(result)  # before the values go in, since it escapes its headings
+    for cell in result.cells:
+        if cell.cell_type == "markdown":
+            cell.source = with_values(cell.source, run)
     result.cells = [_as_form(cell, source) for cell in result.cells]
     result.metadata = NotebookNode(
         kernelspec=run.notebook.metadata.kernelspec,
@@ -42,14 +45,8 @@ def page(source: NotebookNode, run: Run, fresh: Run | None, warning: str | None)
     )
     if widgets := run.notebook.metadata.get("widgets"):
         result.metadata.widgets = widgets
-    _fold_side_paths(result)
     _add_header(result, run, warning)
     return result
-
-
-def literal(text: object) -> str:
-    """Text that stays text in Markdown, MyST and HTML."""
-    return re.sub(r"[^\w ,]|_", lambda match: f"&#{ord(match[0])};", " ".join(str(text).split()))
 
 
 def provenance(run: Run) -> str:
@@ -71,6 +68,18 @@ def provenance(run: Run) -> str:
     return text
 
 
+def _cleared(source: NotebookNode) -> NotebookNode:
+    """Return a copy without what the author's own executions left in the notebook."""
+    result = copy.deepcopy(source)
+    result.cells = [cell for cell in result.cells if INJECTED not in tags(cell)]
+    for key in ("widgets", "papermill"):
+        result.metadata.pop(key, None)
+    for cell in code_cells(result):
+        cell.outputs, cell.execution_count = [], None
+        cell.metadata.pop("casebook", None)  # a run's variables, if the notebook is a copy of one
+    return result
+
+
 def _by_code(run: Run | None) -> dict[str, list[NotebookNode]]:
     cells: dict[str, list[NotebookNode]] = {}
     for cell in run.notebook.cells if run else ():
@@ -89,8 +98,12 @@ def _take(executed: dict[str, list[NotebookNode]], cell: NotebookNode) -> list[A
 
 
 def _is_shown(output: NotebookNode) -> bool:
-    """An exercise's verdicts are for the learner who ran it."""
-    return not VERDICT.match(output.get("data", {}).get("text/plain", ""))
+    """An exercise's verdicts are for the learner who ran it.
+
+    No page shows standard error either, but the site would carry it in the page's source.
+    """
+    is_verdict = VERDICT.match(output.get("data", {}).get("text/plain", ""))
+    return not is_verdict and output.get("name") != "stderr"
 
 
 def _origin(fresh: Run) -> NotebookNode:
@@ -98,10 +111,6 @@ def _origin(fresh: Run) -> NotebookNode:
     where = literal(fresh.card or "a CPU")
     text = f"*This cell has changed since the record. Its output is from a later run on {where}.*"
     return new_output("display_data", {"text/markdown": text})
-
-
-def _quote(id: str, value: str | None) -> str:
-    return "*(not run)*" if value is None else literal(value)
 
 
 def _as_form(cell: NotebookNode, source: NotebookNode) -> NotebookNode:
@@ -135,7 +144,7 @@ def _fold_side_paths(notebook: NotebookNode) -> None:
     is_open = False
     for cell in (cell for cell in notebook.cells if cell.cell_type == "markdown"):
         pieces, done = [], 0
-        for heading in re.finditer(r"(?m)^#+ (.*)$", _prose_only(cell.source)):
+        for heading in re.finditer(r"(?m)^#+ (.*)$", prose_only(cell.source)):
             pieces += [cell.source[done : heading.start()], "\n</details>\n\n" * is_open]
             is_open, done = "side-path" in tags(cell) and heading.start() == 0, heading.start()
             if is_open:
@@ -163,17 +172,11 @@ def _add_header(result: NotebookNode, run: Run, warning: str | None) -> None:
 
 
 def download(source: NotebookNode) -> NotebookNode:
-    """The notebook by itself: a link to another of the book's files would be dead."""
-    result = copy.deepcopy(source)
+    """Return the notebook without outputs, or links to the book's files, which would be dead."""
+    result = _cleared(source)
     for cell in (cell for cell in result.cells if cell.cell_type == "markdown"):
         text = cell.source
-        for link in reversed(list(NEIGHBOUR.finditer(_prose_only(text)))):
+        for link in reversed(list(NEIGHBOUR.finditer(prose_only(text)))):
             text = text[: link.start()] + text[link.start(1) : link.end(1)] + text[link.end() :]
         cell.source = text
     return result
-
-
-def _prose_only(markdown: str) -> str:
-    """The text with its code and maths blanked, so that every other character keeps its place."""
-    parts = CODE_OR_MATHS.split(markdown)
-    return "".join(" " * len(part) if n % 2 else part for n, part in enumerate(parts))

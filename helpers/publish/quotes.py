@@ -1,44 +1,104 @@
-"""Claims' values in prose. An author writes {{id}}, and a recorded notebook holds the number."""
+"""Claims' values in prose. An author writes {{id}}, and a recorded notebook holds the value."""
 
 import re
-from collections.abc import Callable
-from html import escape
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from nbformat import NotebookNode
 
 from helpers.errors import InputError
+from helpers.publish.markup import VERBATIM, literal
 from helpers.publish.runs import Run
 from helpers.values import worded
 
 ID = r"[a-z0-9]+(?:-[a-z0-9]+)*"
-PLACEHOLDER = re.compile(rf"\{{\{{\s*({ID})\s*\}}\}}")
-QUOTE = re.compile(rf'{PLACEHOLDER.pattern}|<span data-claim="({ID})">[^<]*</span>')
-CODE_OR_MATHS = re.compile(r"(```(?!\{).*?```|(?<!`)`[^`\n]+`|\$\$.*?\$\$)", re.DOTALL)
+PLACEHOLDER = re.compile(rf"\{{\{{\s*(?P<placeholder>{ID})\s*\}}\}}")
+# Whichever starts first wins: a quote in code is an example, and backticks in a quote are its text.
+NOT_PROSE = re.compile(
+    rf"""
+    {PLACEHOLDER.pattern}
+    | <span\ data-claim="(?P<span>{ID})"[^<>]*>[^<]*</span>
+    | ```(?!\{{).*?```
+    | ^~~~(?!\{{).*?^~~~
+    | (?<![`\\])(?P<ticks>``?)(?!`) (?:(?!\n\s*\n).)+? (?<!`)(?P=ticks)(?!`)
+    | \$\$.*?\$\$
+    """,
+    re.VERBOSE | re.DOTALL | re.MULTILINE,
+)
 
 
-def requoted(cell: NotebookNode, run: Run, spell: Callable[[str, str | None], str]) -> str:
-    """A Markdown cell with `spell(id, value)` for each quote. A claim that did not run has None."""
-    claims = run.claims
+def with_placeholders(cell: NotebookNode, run: Run) -> str:
+    """Return a Markdown cell's text with each quote as {{id}}, and refuse an unknown id."""
 
-    def value(match: re.Match[str]) -> str:
-        if (id := match[1] or match[2]) not in claims:
+    def placeholder(id: str) -> str:
+        if id not in run.claims:
             where = f"{run.facts.case}: cell {cell.id}"
             raise InputError(f"{where} quotes {{{{{id}}}}}, which is no claim")
-        return spell(id, None if claims[id]["status"] == "not run" else worded(claims[id]["value"]))
+        return f"{{{{{id}}}}}"
 
-    parts = CODE_OR_MATHS.split(cell.source)
-    parts[::2] = [QUOTE.sub(value, prose) for prose in parts[::2]]
-    return "".join(parts)
+    return _replace_quotes(cell.source, placeholder)
+
+
+def with_values(markdown: str, run: Run) -> str:
+    """Return the text for the site, with the run's value in place of each quote."""
+    values = _values(run.claims)
+
+    def spell(id: str) -> str | None:
+        if id not in values:
+            return None
+        if (value := values[id]) is None:
+            return "*(not run)*"
+        return value if _is_plain(value) else f"<span {VERBATIM}>{value}</span>"
+
+    return _replace_quotes(markdown, spell)
 
 
 def write_values(notebook: NotebookNode, record: Run) -> bool:
-    """Put the record's values in a notebook's prose, so that it reads properly anywhere."""
+    """Put the record's values in a notebook's prose, and return whether that changed it.
 
-    def span(id: str, value: str | None) -> str:
-        return f'<span data-claim="{id}">{escape(value or "(not run)")}</span>'
+    A quote of no claim is left for the build to report.
+    """
+    values = _values(record.claims)
+
+    def span(id: str) -> str | None:
+        if id not in values:
+            return None
+        if (value := values[id]) is None:
+            return f'<span data-claim="{id}">(not run)</span>'
+        classes = "" if _is_plain(value) else f" {VERBATIM}"
+        return f'<span data-claim="{id}"{classes}>{value}</span>'
 
     changed = False
-    for cell in notebook.cells:
-        if cell.cell_type == "markdown" and (text := requoted(cell, record, span)) != cell.source:
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "markdown"):
+        if (text := _replace_quotes(cell.source, span)) != cell.source:
             cell.source, changed = text, True
     return changed
+
+
+def prose_only(markdown: str) -> str:
+    """Return the text with its code, maths and quotes blanked. All else keeps its place."""
+    return NOT_PROSE.sub(lambda match: " " * len(match[0]), markdown)
+
+
+def _replace_quotes(markdown: str, spell: Callable[[str], str | None]) -> str:
+    """Return the text with `spell(id)` for each quote. None leaves that quote as it is."""
+
+    def replace(match: re.Match[str]) -> str:
+        id = match["placeholder"] or match["span"]
+        text = spell(id) if id else None
+        return match[0] if text is None else text
+
+    return NOT_PROSE.sub(replace, markdown)
+
+
+def _values(claims: Mapping[str, Any]) -> dict[str, str | None]:
+    """Return each claim's value as escaped Markdown, or None if it did not run."""
+    return {
+        id: None if claim["status"] == "not run" else literal(worded(claim["value"]))
+        for id, claim in claims.items()
+    }
+
+
+def _is_plain(value: str) -> bool:
+    """Return whether an escaped value, such as a number, needed no escapes."""
+    return "&#" not in value

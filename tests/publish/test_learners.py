@@ -47,6 +47,9 @@ def test_recording_writes_the_values_into_the_prose(recorded):
         ("'<i>', wrong=['no']", 'type="radio" name="answer" value="&lt;i&gt;"'),
         ("lambda x: x", ONLY_LIVE),
         ("1 + size", ONLY_LIVE),
+        ("2, within=size / 10", ONLY_LIVE),
+        ("2, also=[size]", ONLY_LIVE),
+        (r"'a\n\n*b*', wrong=['no']", "<code>a&#10;&#10;*b*</code>"),
     ],
 )
 def test_a_form_is_made_from_a_solution_that_can_be_typed(solution, part):
