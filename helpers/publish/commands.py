@@ -1,6 +1,7 @@
 """The commands that work on the book. Each prints its result and returns an exit status."""
 
 import json
+import shlex
 import sys
 from argparse import Namespace
 from functools import partial
@@ -8,16 +9,18 @@ from pathlib import Path
 
 from helpers import machine
 from helpers.claim_status import mend_of, status_of
-from helpers.errors import InputError
+from helpers.errors import InputError, one_line
 from helpers.publish import parameters, records
 from helpers.publish.doctor import examine
 from helpers.publish.project import Project, check_writable
+from helpers.publish.run_folder import RunFolder
 from helpers.publish.runs import Run
 
 
 def run(options: Namespace) -> int:
     from helpers.publish.runner import run_case, unsound_claim
     from helpers.publish.schedule import reusable, run_all
+    from helpers.publish.turns import Turns
 
     project = Project.find()
     cases, out = project.cases(options.cases), options.out or project.runs
@@ -35,12 +38,13 @@ def run(options: Namespace) -> int:
             print(f"{case}: unchanged since its run of {kept.facts.date[:10]}; {kept.tally()}")
             todo.remove(case)
     settings = dict(timeout=options.timeout, pinned=pinned, progress=_tick, rerun=options.rerun)
-    results = run_all(
-        project,
-        todo,
-        options.jobs,
-        lambda case, turns: run_case(project, case, out, values[case], turns=turns, **settings),
-    )
+
+    def run_one(case: str, turns: Turns | None) -> Run:
+        return RunFolder(out).add(
+            case, lambda work: run_case(project, case, work, values[case], turns=turns, **settings)
+        )
+
+    results = run_all(project, todo, options.jobs, run_one)
     _tick("")
     for result in results:
         _report(project, result, out)
@@ -55,7 +59,10 @@ def report(options: Namespace) -> int:
     from helpers.publish.misses import misses
 
     folder = options.folder or Project.find().runs
-    text, no_news = misses([Run.read(path) for path in _executed(folder)])
+    unfinished = RunFolder(folder).unfinished()
+    paths = _notebooks_in(folder) if unfinished else _executed(folder)
+    runs = [Run.read(path) for path in paths if path.stem not in unfinished]
+    text, no_news = misses(runs, unfinished)
     print(text)
     return 0 if no_news else 1
 
@@ -79,7 +86,7 @@ def record(options: Namespace) -> int:
     refused = False
     for path in _executed(options.folder):
         try:
-            adopted = records.adopt(project, path)
+            adopted = _adopt(project, path, in_folder=options.folder.is_dir())
             print(f"{adopted.facts.case}: recorded on {_where(adopted)}; {adopted.tally()}")
         except InputError as error:
             refused = True
@@ -150,8 +157,33 @@ def kernels(options: Namespace) -> int:
     return 0
 
 
+def _adopt(project: Project, path: Path, in_folder: bool) -> Run:
+    """Adopt a run. In a folder, the passed run before an interrupted one stands in for it.
+
+    A failure or a timeout is evidence against the earlier run, so the user must name that one.
+    """
+    run, folder, case = Run.read(path), RunFolder(path.parent), path.stem
+    kept = folder.last_passed(case)
+    if run.passed and case in folder.unfinished():
+        print(f"{case}: its last run is unfinished; taking the one before, {path}")
+    if run.passed or not kept.exists():
+        return records.adopt(project, path)
+    if in_folder and run.facts.status == "interrupted":
+        print(f"{case}: its last run was interrupted; taking the one before, {kept}")
+        return records.adopt(project, kept)
+    try:
+        return records.adopt(project, path)
+    except InputError as error:
+        command = shlex.join(["casebook", "record", str(kept)])
+        raise InputError(f"{error}; `{command}` adopts the passed run before it") from error
+
+
+def _notebooks_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[!.]*.ipynb"))
+
+
 def _executed(source: Path) -> list[Path]:
-    paths = sorted(source.glob("[!.]*.ipynb")) if source.is_dir() else [source]
+    paths = _notebooks_in(source) if source.is_dir() else [source]
     if not paths:
         raise InputError(f"{source} holds no executed notebooks")
     return paths
@@ -170,14 +202,16 @@ def _report(project: Project, result: Run, out: Path) -> None:
     if not result.passed:
         print(f"{case}: {facts.status.upper()}: {facts.problem}")
         print(f"  the output so far is in {out / case}.ipynb")
+        if (earlier := RunFolder(out).last_passed(case)).exists():
+            print(f"  the last run that passed is kept in {earlier}")
         return
     print(f"{case}: passed on {_where(result)} in {facts.seconds:.0f} s; {result.tally()}")
     for cell, name, reason in result.unpresentable():
         print(f"  the build cannot run cell {cell}, as {name} is not in the record: {reason}")
     for id, claim in result.claims.items():
-        status, outcome = status_of(claim), records.outcome(claim)
+        status, outcome = status_of(claim), one_line(records.outcome(claim))
         if status == "not reproduced":
-            print(f"  {id}: {outcome}; expected {claim['condition']}")
+            print(f"  {id}: {outcome}; expected {one_line(claim['condition'])}")
         elif status == "not mended":
             print(f"  {id}: {outcome}; the fault should be gone from {mend_of(claim)} on")
         elif status == "mended":
@@ -193,7 +227,7 @@ def _report(project: Project, result: Run, out: Path) -> None:
         verdict = "these claims differ" if lines else "no claim differs"
         print(f"  {verdict} from the {records.kind_of(project, case)}")
         for line in lines:
-            print(f"    {line}")
+            print(f"    {one_line(line)}")
 
 
 def _where(run: Run) -> str:

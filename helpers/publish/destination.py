@@ -29,6 +29,8 @@ def check(out: Path) -> None:
 def install(html: Path, out: Path) -> None:
     """Replace the last build's files with those in `html`."""
     (html / ".nojekyll").touch()
+    for left_behind in out.glob(f"{MARKER}-*/"):  # the hidden copy of a build that was killed
+        shutil.rmtree(left_behind)
     new, present, old = _files(html), _files(out), _listed(out)
     if old is None:
         old = {name for name in present if name in new or _looks_built(name, html)}

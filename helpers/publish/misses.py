@@ -9,8 +9,11 @@ from helpers.errors import one_line
 from helpers.publish.runs import Run
 from helpers.values import worded
 
+# Markdown's marks, and the colon or dot by which a viewer would take bare text for an address.
+MARKUP = re.compile(r"[\\`*_~|<>\[\]&$]|:(?=//)|(?<=\w)\.(?=[A-Za-z]{2})")
 
-def misses(runs: Sequence[Run]) -> tuple[str, bool]:
+
+def misses(runs: Sequence[Run], unfinished: Sequence[str] = ()) -> tuple[str, bool]:
     """The report, and whether every run passed with no news. A known mend is no news."""
     rows, lines, news = [], [], set()
     mended: list[str] = []
@@ -26,14 +29,17 @@ def misses(runs: Sequence[Run]) -> tuple[str, bool]:
                 rows.append(f"| {case} | {' | '.join(map(_text, _cells(claim)))} |")
             elif status == "mended":
                 mended.append(f"- {case}: {_text(claim['id'])}, in {_text(mend_of(claim))}")
+    for case in unfinished:
+        lines.append(f"- {_text(case)}: **unfinished**: its run was killed, or is still going")
     if rows:
         lines += ["", "| Case | Claim | Status | Measured | Expected | Depends on |"]
         lines += ["|---|---|---|---|---|---|", *rows]
     if mended:
         lines += ["", "These faults are gone, as their chapters expect:", "", *mended]
-    packages = runs[0].facts.environment.get("packages", {})
+    packages = runs[0].facts.environment.get("packages", {}) if runs else {}
     lines += ["", _text(", ".join(f"{name} {version}" for name, version in packages.items()))]
-    news |= {"failed" for run in runs if not run.passed}
+    if unfinished or not all(run.passed for run in runs):
+        news.add("failed")
     return "\n".join([f"## {_heading(news, bool(mended))}", "", *lines]), not news
 
 
@@ -55,4 +61,4 @@ def _heading(news: set[str], any_mended: bool) -> str:
 
 def _text(value: object) -> str:
     """Text that stays text in Markdown, and is still easy to read in a terminal."""
-    return re.sub(r"[\\`*_~|<>\[\]&$]", r"\\\g<0>", one_line(value))
+    return MARKUP.sub(r"\\\g<0>", one_line(value))

@@ -16,7 +16,9 @@ from helpers.errors import InputError
 from helpers.publish.cells import code_cells, statements_of
 from helpers.publish.fingerprint import cell_digest
 from helpers.publish.jupyter_kernel import stopping_on_signals
+from helpers.publish.parameters import defaults
 from helpers.publish.project import Project, tags
+from helpers.publish.run_folder import RunFolder
 from helpers.publish.runs import Run
 from helpers.publish.staleness.measured_code import names_of_claim
 from helpers.publish.staleness.wording import claim_calls
@@ -31,6 +33,10 @@ def reusable(project: Project, case: str, out: Path, parameters: Mapping[str, An
         return None
     if not run or not run.passed or run.staleness(project, case):
         return None
+    if case in RunFolder(out).unfinished():
+        return None
+    if _names_a_file([*(defaults(case, project.notebook(case)) | dict(parameters)).values()]):
+        return None  # what is in it may have changed
     here, there = machine.installation(), run.facts.environment
     same = all(here[key] == there.get(key) for key in ("python", "packages", "cards"))
     same &= _exercises(run.notebook) == _exercises(project.notebook(case))
@@ -74,6 +80,13 @@ def _gpu_gib(project: Project, case: str) -> float:
     if isinstance(said, bool) or not isinstance(said, int | float) or not said > 0:
         raise InputError(f"{case}: gpu_peak_gib in its metadata must be a positive number")
     return said
+
+
+def _names_a_file(value: Any) -> bool:
+    """Return whether a value, or an item of it, is the path of a file or a folder."""
+    if isinstance(value, list | tuple):
+        return any(map(_names_a_file, value))
+    return isinstance(value, str) and os.path.exists(os.path.expanduser(value))
 
 
 def _exercises(notebook: NotebookNode) -> list[str]:

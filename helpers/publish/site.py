@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -18,6 +19,8 @@ from helpers.publish.landing_page import add_cards
 from helpers.publish.pages import download, page
 from helpers.publish.presenting import presented
 from helpers.publish.project import Project, copy_tree, write_notebook
+from helpers.publish.quotes import write_values
+from helpers.publish.run_folder import RunFolder
 from helpers.publish.runner import run_case
 from helpers.publish.runs import Run
 from helpers.publish.status_page import Chapter, status_page
@@ -49,7 +52,7 @@ def _chapter(project: Project, case: str, want_fresh: bool) -> Chapter:
             raise InputError(
                 f"{case}: its page needs a run, and that needs {' and '.join(lacking)}"
             )
-        fresh = run_case(project, case, project.runs)
+        fresh = RunFolder(project.runs).add(case, partial(run_case, project, case))
     if fresh and not fresh.passed:
         raise Failure(
             f"{case}: its last run did not pass, so the site was left as it was "
@@ -94,6 +97,7 @@ def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: P
         warning = _warning(project, chapter, from_record)
         pages[case] = page(source, shown[case], chapter.fresh, warning)
         write_notebook(pages[case], stage / "chapters" / f"{case}.ipynb")
+        write_values(source, shown[case])
         write_notebook(download(source), stage / "downloads" / f"{case}.ipynb")
         chapters[number] = chapter._replace(**{"record" if from_record else "fresh": shown[case]})  # type: ignore[arg-type]
     titles = {case: entry.short_title for case, entry in entries.items()}
@@ -102,6 +106,8 @@ def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: P
 
     config = yaml.safe_load((project.root / "_config.yml").read_bytes())
     config["sphinx"]["config"] |= vendor.settings(project.output / "vendor", stage / "assets")
+    extensions = config["sphinx"].get("extra_extensions") or []
+    config["sphinx"]["extra_extensions"] = [*extensions, "helpers.publish.verbatim"]
     (stage / "_config.yml").write_text(yaml.safe_dump(config), encoding="utf-8")
 
 

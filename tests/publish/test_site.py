@@ -2,12 +2,15 @@ import html
 import re
 from pathlib import Path
 
-from nbformat.v4 import new_markdown_cell, new_notebook
+import nbformat
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
-from helpers.publish.pages import page
+from helpers.publish.destination import install
+from helpers.publish.pages import download, page
 from helpers.publish.runs import Run
 
 HOSTILE = "<script>alert(1)</script> *a* `b` {doc}`c` $d$ {{size}}\n:::"
+VALUE = HOSTILE + '\n\nIt\'s "--odd"... See. [e](nowhere.md) | ```'
 
 
 def text_of(casebook, name="chapters/one"):
@@ -54,6 +57,34 @@ def test_a_parameter_stays_text(casebook):
     assert flat in text_of(casebook, "status") and "GPU record is" not in text_of(casebook)
 
 
+def test_a_recorded_value_stays_text_on_every_page(casebook):
+    opening = (
+        "**Symptom.** It said {{said}} to me. More.\n\n"
+        "**Cause.** A [claim](../book/manual/claims.md).\n\n**Fix.** None."
+    )
+    casebook.case("one", opening, gpu=False, say=f"claim('said', 'S.', {VALUE!r}, contains('a'))")
+    notebook = nbformat.read(path := casebook.root / "notebooks/one.ipynb", 4)
+    notebook.cells.append(new_markdown_cell("## Why {{said}}?", metadata={"tags": ["side-path"]}))
+    nbformat.write(notebook, path)
+    casebook.write("book/index.md", "# Book\n\n<!-- cases -->\n")
+    assert casebook("run").returncode == casebook("record", casebook.runs).returncode == 0
+    result = casebook("build")
+    assert result.returncode == 0, result.stderr
+    flat = " ".join(VALUE.split())
+    for words in (f"It said {flat} to me.", f"Measured: {flat}.", f"Why {flat}?"):
+        assert words in text_of(casebook)
+    assert f"It said {flat} to me." in text_of(casebook, "index")
+    assert flat in text_of(casebook, "status")
+
+
+def test_a_download_has_nothing_from_the_authors_own_executions():
+    used = new_code_cell("print(key)", outputs=[new_output("stream", text="private")])
+    injected = new_code_cell("key = 'private'", metadata={"tags": ["injected-parameters"]})
+    metadata = {"widgets": {"state": "private"}, "papermill": {"parameters": "private"}}
+    text = nbformat.writes(download(new_notebook(cells=[injected, used], metadata=metadata)))
+    assert "print(key)" in text and "private" not in text
+
+
 def test_nothing_that_fails_replaces_the_last_good_site(casebook):
     casebook.case("one", "The good page.", gpu=False)
     assert casebook("build").returncode == 0
@@ -66,6 +97,13 @@ def test_nothing_that_fails_replaces_the_last_good_site(casebook):
         result = casebook("build")
         assert result.returncode == status and message in result.stderr
         assert "The good page." in text_of(casebook)
+
+
+def test_a_build_removes_the_hidden_copy_of_one_that_was_killed(tmp_path):
+    (tmp_path / "out/.casebook-abc/new").mkdir(parents=True)
+    (tmp_path / "html").mkdir()
+    install(tmp_path / "html", tmp_path / "out")
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {".casebook", ".nojekyll"}
 
 
 def test_a_folder_of_other_files_is_never_replaced(casebook):
