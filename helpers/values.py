@@ -25,6 +25,17 @@ def plain(value: Any) -> Any:
     raise TypeError(f"a value must be numbers, text or lists of them, not {type(value).__name__}")
 
 
+def has_nan(value: Any) -> bool:
+    """Return whether there is a NaN anywhere in a value. `plain` would turn it into text."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple | set | frozenset):
+        return any(map(has_nan, value))
+    return isinstance(value, float) and math.isnan(value)
+
+
 def worded(value: Any) -> str:
     """The value for a reader: three significant digits, and "yes" or "no" for a truth value."""
     if isinstance(value, bool):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from helpers.values import plain, worded
+from helpers.values import has_nan, plain, worded
 
 
 class Condition(NamedTuple):
@@ -15,7 +15,9 @@ class Condition(NamedTuple):
 
 def equals(expected: Any) -> Condition:
     """The value is exactly `expected`."""
-    return Condition(worded(plain(expected)), lambda value: value == plain(expected))
+    return Condition(
+        worded(plain(expected)), lambda value: value == plain(expected) and not has_nan(expected)
+    )
 
 
 def at_least(bound: float) -> Condition:

@@ -41,6 +41,14 @@ def test_nan_meets_no_condition_and_a_dependent_miss_goes_on(shown, condition, o
     assert (last(shown)["status"], last(shown)["value"]) == ("not reproduced", "nan")
 
 
+@pytest.mark.parametrize("both", [float("nan"), torch.tensor([1, torch.nan]), {"a": [torch.nan]}])
+def test_a_nan_does_not_equal_another(shown, both):
+    with pytest.raises(ClaimFailed):
+        claim("x", "The two runs agree.", both, equals(both))
+    claim("x", "It is NaN.", float("nan"), equals("nan"))
+    assert last(shown)["status"] == "held"
+
+
 def test_an_unmet_need_is_named_and_nothing_is_measured(shown):
     needs = Need("a GPU", False) & Need("a library", True)
     claim("x", "X.", lambda: 1 / 0, equals(1), needs=needs)
