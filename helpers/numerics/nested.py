@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from logging import Logger
 from types import MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
@@ -48,12 +49,15 @@ def leaves(
 
 def attributes_of(value: Any) -> dict[str, Any]:
     """Return an object's instance attributes, those in `__slots__` too."""
-    attributes = dict(getattr(value, "__dict__", {}))
+    attributes: dict[str, Any] = {}
+    with suppress(AttributeError):  # past any `__getattr__`, which may load something lazily
+        attributes.update(object.__getattribute__(value, "__dict__"))
     for kind in type(value).__mro__:
         if "__slots__" in vars(kind):
             for name, member in vars(kind).items():
-                if isinstance(member, MemberDescriptorType) and hasattr(value, name):
-                    attributes[name] = getattr(value, name)
+                if isinstance(member, MemberDescriptorType):
+                    with suppress(AttributeError):  # the slot is empty
+                        attributes[name] = member.__get__(value)
     return attributes
 
 

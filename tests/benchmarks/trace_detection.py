@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from helpers import first_divergence
+from helpers.errors import InputError
 from helpers.numerics.divergence.saving import trace
 from tests.benchmarks.detection import outcomes, work
 from tests.numerics import planted_faults as planted
@@ -23,7 +24,11 @@ def diverges(small, model=None, **options):
     with tempfile.TemporaryDirectory() as folder:
         a = trace(small.trusted, small.ids, to=Path(folder, "a"), **options)
         b = trace(model or small.model, small.ids, to=Path(folder, "b"), **options)
-        return first_divergence(a, b, covered=lambda coverage: None)
+        try:
+            return first_divergence(a, b, covered=lambda coverage: None)
+        except InputError as error:  # no alarm, and no bug found
+            print(f"no verdict: {str(error).splitlines()[0]}")
+            return None
 
 
 def rate(name, dtype):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -242,3 +243,15 @@ def test_a_function_that_nan_poisons_works_again_afterwards(requests):
 
     assert diagnose(run, requests).findings == {"stale-state"}
     assert torch.equal(state, torch.ones(4))
+
+
+def test_looking_for_state_loads_nothing_and_keeps_a_nan_that_was_there(requests):
+    class Lazy(dict):
+        def items(self):
+            raise ImportError
+
+        def __getattr__(self, name):
+            raise ImportError
+
+    kept = [Lazy(), weakref.proxy(nn.Tanh()), np.nan]
+    assert diagnose(lambda batch: kept and clean(batch), requests).ok and np.isnan(kept[2])

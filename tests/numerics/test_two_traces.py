@@ -180,7 +180,7 @@ class Gated(nn.Module):
 def test_gradients_that_a_near_tie_changed_are_not_agreement(saved):
     right, x = Gated().half(), torch.randn(40, WIDTH).half()
     other = copy.deepcopy(right)
-    right.router.tilt, other.router.tilt = -1e-4, 1e-4
+    right.router.tilt, other.router.tilt = 1e-4, -1e-4
     assert quietly(saved(right, x), saved(other, x)) is None
     with pytest.raises(ValueError, match="a near-tie changed the gradients"):
         quietly(saved(right, x, gradients=True), saved(other, x, gradients=True))
@@ -191,7 +191,7 @@ def test_a_result_whose_every_row_a_near_tie_changed_is_not_agreement(saved):
     right.gates.data[1] = 1.2 * right.gates[0]
     x = x[right.router(x)[:, 0] < 2]
     other = copy.deepcopy(right)
-    right.router.tilt, other.router.tilt = -1e-4, 1e-4
+    right.router.tilt, other.router.tilt = 1e-4, -1e-4
     with pytest.raises(ValueError, match="could hide any fault"):
         quietly(saved(right, x), saved(other, x))
 

@@ -7,6 +7,7 @@ somewhere out of reach, would break a correct server.
 import math
 import sys
 import sysconfig
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -27,6 +28,7 @@ from helpers.numerics.nested import attributes_of
 from helpers.numerics.tolerance import is_inexact
 
 LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+STATELESS = {type(None), bool, int, str, bytes, *weakref.ProxyTypes}  # a proxy may be dead
 
 
 class Slot(NamedTuple):
@@ -43,9 +45,11 @@ def protected(run: Callable[..., Any], from_nan: bool) -> Iterator[None]:
     slots = list(reachable(run))
     modules = [slot.value for slot in slots if isinstance(slot.value, nn.Module)]
     statistics = [State(module) for module in modules if module.training and module._buffers]
-    before = {}
+    before: dict[Any, Any] = {}
     for slot in slots if from_nan else []:
-        if (values := _numbers(slot.value)) is not None:
+        if isinstance(slot.value, float):
+            before[slot.keys] = slot.value
+        elif (values := _numbers(slot.value)) is not None:
             # By identity for what is written in place, and by keys for what is rebound.
             before[id(slot.value)] = before[slot.keys] = values.to("cpu", copy=True)
     try:
@@ -70,7 +74,7 @@ def reachable(run: Callable[..., Any]) -> Iterator[Slot]:
             seen[id(slot.value)] = slot.value
             yield slot
             for key, value, replace in _held_by(slot.value):
-                if not (value is None or isinstance(value, int | str | bytes)):
+                if type(value) not in STATELESS:
                     waiting.append(Slot((*slot.keys, key), value, replace))
 
 
@@ -79,8 +83,9 @@ def _held_by(owner: Any) -> Iterator[tuple[Any, Any, Callable[[Any], None] | Non
     if isinstance(owner, Tensor | np.ndarray | ModuleType | Logger):
         return
     if isinstance(owner, dict | list | deque):
-        items = owner.items() if isinstance(owner, dict) else enumerate(owner)
-        yield from [(key, value, partial(setitem, owner, key)) for key, value in items]
+        # Not `owner.items()`, which a lazy mapping overrides to load all that it names.
+        items = list(dict.items(owner) if isinstance(owner, dict) else enumerate(owner))
+        yield from ((key, value, partial(setitem, owner, key)) for key, value in items)
     elif isinstance(owner, tuple):
         yield from ((index, value, None) for index, value in enumerate(owner))
     elif isinstance(owner, MethodType):
@@ -92,7 +97,8 @@ def _held_by(owner: Any) -> Iterator[tuple[Any, Any, Callable[[Any], None] | Non
     elif isinstance(owner, type):
         if not _is_library(sys.modules.get(owner.__module__)):
             for name, value in list(vars(owner).items()):
-                yield name, getattr(value, "__func__", value), partial(setattr, owner, name)
+                wraps = isinstance(value, staticmethod | classmethod)
+                yield name, value.__func__ if wraps else value, partial(setattr, owner, name)
         return
     else:
         yield "classes", type(owner).__mro__, None
@@ -127,29 +133,28 @@ def _names_in(code: CodeType) -> set[str]:
 def _is_library(module: ModuleType | None) -> bool:
     if module is None or module.__name__ == "__main__":
         return False
-    return (getattr(module, "__file__", None) or LIBRARIES[0]).startswith(LIBRARIES)
+    return (vars(module).get("__file__") or LIBRARIES[0]).startswith(LIBRARIES)
 
 
 def _numbers(value: Any) -> Tensor | None:
     """Return floating-point state as a tensor. That of an array shares its memory."""
-    if isinstance(value, float):
-        return torch.tensor(value, dtype=torch.float64)
-    if isinstance(value, np.ndarray) and value.dtype.char in "efdFD":
+    if type(value) is np.ndarray and value.dtype.char in "efdFD" and value.flags.writeable:
         return as_dense(value)
     if isinstance(value, Tensor) and is_plain(value) and is_inexact(value.dtype):
         return value.detach()
     return None
 
 
-def _remove_nan(slot: Slot, earlier: Tensor | None) -> None:
-    """Give each new NaN its earlier value, or zero if it had none."""
+def _remove_nan(slot: Slot, earlier: Any) -> None:
+    """Give each new NaN its earlier value. In a new tensor, that is zero."""
     if isinstance(slot.value, float):
-        if math.isnan(slot.value) and slot.replace:
-            slot.replace(0.0 if earlier is None or earlier.ndim else float(earlier))
+        was_a_number = isinstance(earlier, float) and not math.isnan(earlier)
+        if math.isnan(slot.value) and was_a_number and slot.replace:
+            slot.replace(earlier)
         return
     values = _numbers(slot.value)
     if values is None or not (spoiled := widened(values).isnan()).any():
         return
-    if earlier is None or earlier.shape != values.shape:
+    if not isinstance(earlier, Tensor) or earlier.shape != values.shape:
         earlier = torch.zeros_like(values)
     overwrite(values, torch.where(spoiled, widened(earlier.to(values)), widened(values)))
