@@ -41,7 +41,7 @@ def reusable(project: Project, case: str, out: Path, parameters: Mapping[str, An
     same = all(here[key] == there.get(key) for key in ("python", "packages", "cards"))
     same &= _exercises(run.notebook) == _exercises(project.notebook(case))
     same &= _mends(run.notebook) == _mends(project.notebook(case))  # `report` reads the run's own
-    return run if same and run.facts.parameters == parameters else None
+    return run if same and run.had_parameters(project, parameters) else None
 
 
 def run_all(
