@@ -3,18 +3,22 @@
 A plain pytest does not collect this, because its tests run Triton's interpreter.
 """
 
-import subprocess
-import sys
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig
 
 from helpers import check_kernel
 from helpers.systems.eagle3.attention import Eagle3Attention
 from tests.checks.kernels import rms_norm
 from tests.systems.our_kernels import OURS
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 SHAPES = ((300, 200), (2, 12))
 ON_A_GPU = rms_norm.FAULTS | {"adds without atomics": {"gradient"}}  # a real race loses sums
@@ -56,7 +60,7 @@ def test_the_right_norm_passes(dtype):
 @pytest.mark.parametrize("fault", ON_A_GPU)
 def test_a_planted_fault_is_found(fault):
     given = rms_norm.cases(torch.float32, "cuda", SHAPES)
-    report = check_kernel(rms_norm.planted(fault), rms_norm.reference, given)
+    report = check_kernel(rms_norm.planted(fault), rms_norm.reference, given, isolate=False)
     assert ON_A_GPU[fault] <= report.findings, report
 
 
@@ -95,17 +99,80 @@ def test_a_compiled_kernel_passes():
         return F.silu(x @ weight).softmax(-1)
 
     given = [[torch.randn(32, 32, device="cuda").bfloat16().requires_grad_() for _ in range(2)]]
-    check_kernel(torch.compile(reference), reference, given, layouts="misaligned").assert_ok()
+    check_kernel(torch.compile(reference), reference, given, layouts="misaligned").assert_ok(
+        require="layout"
+    )
 
 
-def test_a_fault_on_the_gpu_is_a_finding_and_no_refusal():
-    script = """
-import torch
-from helpers import check_kernel
-from helpers.systems.eagle3.attention import Eagle3Attention
-def kernel(x):
-    return x[torch.arange(8, device="cuda") + (0 if x.is_contiguous() else 99)]
-print(*check_kernel(kernel, torch.clone, [(torch.randn(8, device="cuda"),)]).findings)
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout.split() == ["crash"], done.stderr
+def assert_the_gpu_works():
+    assert torch.ones(3, device="cuda").sum().item() == 3
+
+
+def test_a_device_side_assert_on_a_layout_is_a_crash_and_the_check_goes_on():
+    def kernel(x):
+        return x[torch.arange(8, device="cuda") + (0 if x.is_contiguous() else 99)]
+
+    report = check_kernel(kernel, torch.clone, [(torch.randn(8, device="cuda"),)])
+    assert report.findings == {"crash"} and "1 other layout" in report.covered
+    assert_the_gpu_works()
+
+
+@triton.jit
+def copy(x, out, n, offset, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + offset + at, at < n), at < n)
+
+
+def test_an_illegal_address_in_one_case_leaves_the_others_checked():
+    def kernel(x):
+        x, out = x.contiguous(), x.new_empty(x.shape)
+        copy[(1,)](x, out, len(x), 2**40 * (len(x) == 5), 16)
+        return out
+
+    report = check_kernel(kernel, torch.clone, [(torch.randn(n, device="cuda"),) for n in (5, 9)])
+    assert report.findings == {"crash"} and report.evidence["crash"].cases == (0,)
+    assert "graph-replay" not in report.skipped
+    assert_the_gpu_works()
+
+
+@pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"])
+def test_sdpa_on_misaligned_inputs_leaves_the_gpu_usable(backend):
+    def reference(q, k, v):
+        return (q @ k.mT / 8).softmax(-1) @ v
+
+    case = [torch.randn(2, 4, 77, 64).cuda().bfloat16().requires_grad_() for _ in "qkv"]
+    with sdpa_kernel(getattr(SDPBackend, backend)):
+        report = check_kernel(F.scaled_dot_product_attention, reference, [case])
+    print(report)
+    assert not report.notes and not report.skipped & {"layout", "graph-replay"}
+    assert_the_gpu_works()
+
+
+def test_a_reference_that_crashes_is_an_error_and_leaves_the_gpu_usable():
+    case = torch.randn(8, device="cuda"), torch.tensor([99], device="cuda")
+    with pytest.raises(ValueError, match="the reference crashes on case 0"):
+        check_kernel(lambda x, at: x[:1], lambda x, at: x[at], [case])
+    assert_the_gpu_works()
+
+
+@triton.jit
+def increment(x, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + at, tl.load(x + at, at < n) + 1, at < n)
+
+
+def test_an_autotuner_is_cold_though_its_results_are_on_disk(tmp_path, monkeypatch):
+    def kernel(tuner, x):
+        tuner[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, len(x))
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    configs = [triton.Config({"BLOCK": size}) for size in (64, 128)]
+    tuner = triton.autotune(configs, ["n"], cache_results=True)(increment)
+    kernel(tuner, torch.zeros(70, device="cuda"))
+    (file,) = tmp_path.glob("*/*.autotune.json")
+    on_disk, in_memory = file.read_bytes(), dict(tuner.cache)
+    cases = [(torch.randn(n, device="cuda"),) for n in (70, 90)]
+    report = check_kernel(partial(kernel, tuner), lambda x: (x.add_(1), None)[1], cases, layouts=())
+    assert report.findings == {"first-call"} and report.evidence["first-call"].cases == (0, 1)
+    assert list(tmp_path.glob("*/*.autotune.json")) == [file] and file.read_bytes() == on_disk
+    assert tuner.cache == in_memory and tuner.cache_results

@@ -33,7 +33,7 @@ def block_fp8(device):
     def reference(x, x_scales, weight, weight_scales):
         x = x.float() * x_scales.repeat_interleave(128, 1)[:, : x.shape[1]]
         tiles = weight_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
-        return x @ (weight.float() * tiles[: len(weight), : x.shape[1]]).T
+        return (x @ (weight.float() * tiles[: len(weight), : x.shape[1]]).T).bfloat16()
 
     sizes = [(5, 130, 200), *([(8, 256, 512)] if device == "cuda" else [])]
     cases = [
@@ -110,11 +110,15 @@ def mamba2_long_scan(device):
     def reference(x, dt, A, B, C):
         return layer_oracle.scan(*(t.float() for t in (x, dt, A, B, C)))[0].to(x.dtype)
 
+    def kernel(*given):
+        library.import_mamba(device)  # here, so that a worker process does it too
+        return long_scan(*given, 16)
+
     library.import_mamba(device)
     batch, heads = (2, 2) if device == "cuda" else (1, 1)
     x, B, C = (values(device, batch, 20, count, 16) for count in (heads, 1, 1))
     dt, A = 0.2 * torch.rand(batch, 20, heads, device=device), -torch.rand(heads, device=device)
-    return lambda *given: long_scan(*given, 16), reference, [(x, dt, A, B, C)]
+    return kernel, reference, [(x, dt, A, B, C)]
 
 
 def invariant_product(device):

@@ -62,6 +62,7 @@ class Expectation:
         overwritten: The tensors that the reference itself changes.
         holds_weights: Whether it has trainable tensors that are not among its arguments.
         dtypes: Those of its outputs, in the case's own dtypes.
+        in_own_dtypes: False if the reference ran in float64 only.
         in_float64: False if the reference ran in the case's own dtypes only.
     """
 
@@ -72,7 +73,7 @@ class Expectation:
         self.in_float64, self._narrow = exact is not narrow, narrow.parts if narrow else {}
         self.overwritten, self.outputs = set(exact.overwritten), exact.outputs
         self.holds_weights = (narrow or exact).holds_weights
-        self.dtypes = {name: self._narrow[name].dtype for name in self.outputs if narrow}
+        self.in_own_dtypes, self.dtypes = narrow is not None, narrow.dtypes if narrow else {}
         unchanged = {name + AFTER for name in case.inputs if name not in self.overwritten}
         self.truth = {part: x for part, x in exact.parts.items() if part not in unchanged}
         for name in case.trained if self.case.incoming else ():

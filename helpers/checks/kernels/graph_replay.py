@@ -10,6 +10,7 @@ from torch import Tensor
 
 from helpers.checks.kernels.case import Case
 from helpers.checks.kernels.guards import ZEROS, Guards
+from helpers.checks.kernels.kernel_refusals import is_refusal, root_cause
 from helpers.checks.kernels.one_call import AFTER, Function, Passes, Result, copies, said
 from helpers.checks.kernels.subject import UNSAFE, Subject
 from helpers.numerics.model_run import overwrite
@@ -19,17 +20,24 @@ T = TypeVar("T")
 
 
 def try_graph(subject: Subject) -> None:
-    if not (subject.steady and subject.case.on_gpu):
+    if not subject.steady:
+        return
+    if not subject.case.on_gpu:
+        subject.skip("graph-replay", "it needs a GPU")
         return
     if subject.found & UNSAFE:
         subject.skip("graph-replay", "a graph has no guard bands, and this kernel needs them")
         return
     experiment = "captured on other values, and replayed on these"
     try:
-        results = replays(subject.kernel, subject.case)
+        with subject.step(experiment, subject.case):
+            results = replays(subject.kernel, subject.case)
     except Exception as error:
-        subject.stop_if_crashed(experiment, subject.case)
-        subject.skip("graph-replay", f"it cannot be captured; {said(error)}")
+        # CUDA and its libraries each have their own words for what capture does not allow.
+        if isinstance(root_cause(error), RuntimeError) or is_refusal(error):
+            subject.skip("graph-replay", f"it cannot be captured; {said(error)}")
+        else:
+            subject.add("error", experiment, said(error))
         return
     subject.log.looked_for.add("graph-replay")
     for result in results:

@@ -20,6 +20,7 @@ NARROWEST, WIDEST = 1 << 18, 1 << 26  # bytes in a band, which is otherwise twic
 ALIGNMENT = 512  # bytes, as PyTorch's GPU allocator gives
 HELD = 1 << 29  # bytes of new blocks, after which those of freed tensors are checked and dropped
 LARGE = 1e4
+MOST_RESULTS = 200  # of arithmetic in one call that get bands; a Python loop can make thousands
 
 EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 FILLED = {"clone", "_to_copy"} | {
@@ -28,23 +29,34 @@ FILLED = {"clone", "_to_copy"} | {
 
 
 class Fill(NamedTuple):
-    """What lies in the bands around a kernel's tensors, and in those that it has not written."""
+    """What a kernel finds where it should not look.
+
+    Attributes:
+        around: In the bands around its tensors.
+        unwritten: In the tensors that it has allocated and not written.
+        masked: Under the interpreter, in the masked part of a load that has no `other`.
+    """
 
     around: float = 0.0
     unwritten: float = 0.0
+    masked: float = 0.0
 
 
 ZEROS = Fill()
 # A maximum or a comparison can swallow a NaN, so large values of each sign are tried too.
-POISONS = (Fill(math.nan, math.nan), Fill(LARGE, LARGE), Fill(-LARGE, -LARGE))
+POISONS = tuple(Fill(value, value, value) for value in (math.nan, LARGE, -LARGE))
 
 
 class Block:
-    """Memory with a band on each side. `inside` is a storage that knows nothing of the bands."""
+    """Memory with a band on each side. `inside` is a storage that knows nothing of the bands.
 
-    def __init__(self, name: str, size: int, filler: Tensor) -> None:
+    A broadcast tensor has more `values` than memory, and a kernel may wrongly read that far.
+    """
+
+    def __init__(self, name: str, size: int, filler: Tensor, values: int) -> None:
         self.name, self.size, self._itemsize = name, size, filler.itemsize
-        self._band = min(max(2 * size, NARROWEST), WIDEST) // ALIGNMENT * ALIGNMENT
+        reach = max(size, values * filler.itemsize)
+        self._band = min(max(2 * reach, NARROWEST), WIDEST) // ALIGNMENT * ALIGNMENT
         self._filler = filler
         self._bytes = self._filled()
         self._views: list[tuple[Any, ...]] = []
@@ -81,7 +93,7 @@ class Guards(TorchDispatchMode):
     Unlike an `Experiment`, it lets compiled code run compiled.
 
     Attributes:
-        allocations: How many tensors the kernel has allocated under it.
+        allocations: How many tensors the kernel has made with `empty`, `zeros` and the like.
     """
 
     supports_higher_order_operators = True
@@ -91,7 +103,7 @@ class Guards(TorchDispatchMode):
         self.fill, self.allocations = fill, 0
         self._blocks: list[tuple[Block, StorageWeakRef]] = []
         self._found: list[str] = []
-        self._new_bytes = 0
+        self._new_bytes = self._results = 0
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -111,7 +123,8 @@ class Guards(TorchDispatchMode):
             start -= start % (ALIGNMENT // views[0].itemsize)
             end = max(int(view.storage_offset()) + _span(view) for view in views)
             filler = _filler(self.fill.around, views[0], among=views[0])
-            block, memory = self._block(" and ".join(names), end - start, filler)
+            most = max(view.numel() for view in views)
+            block, memory = self._block(" and ".join(names), end - start, filler, most)
             for name, view in zip(names, views, strict=True):
                 offset = int(view.storage_offset()) - start
                 placed[name] = view.new_empty(0).set_(memory, offset, view.shape, view.stride())
@@ -130,14 +143,19 @@ class Guards(TorchDispatchMode):
             with self:  # a custom operator allocates inside itself
                 return func.redispatch(keys, *args, **kwargs)
         result, name = func(*args, **kwargs), func.overloadpacket.__name__
-        if name not in EMPTY | FILLED or func._schema.is_mutable or kwargs.get("pin_memory"):
+        if func._schema.is_mutable or func.is_view or kwargs.get("pin_memory"):
             return result
-        if not (is_plain(result) and result.numel()):
+        if not (isinstance(result, Tensor) and is_plain(result) and result.numel()):
+            return result
+        if name in EMPTY | FILLED:
+            self.allocations += 1
+        elif self._results < MOST_RESULTS and func.namespace == "aten" and _is_new(result, args):
+            self._results += 1  # such as `x * 0`, which a kernel may use as its output
+        else:
             return result
         return self._moved(result, unwritten=name in EMPTY)
 
     def _moved(self, values: Tensor, unwritten: bool) -> Tensor:
-        self.allocations += 1
         name = f"its own {list(values.shape)} tensor"
         # Another value than the inputs' bands have, or a copy from band to band would not show.
         block, memory = self._block(name, _span(values), _filler(-self.fill.around / 2, values))
@@ -147,13 +165,15 @@ class Guards(TorchDispatchMode):
         overwrite(moved, filler if unwritten else values)
         return moved
 
-    def _block(self, name: str, elements: int, filler: Tensor) -> tuple[Block, Any]:
+    def _block(
+        self, name: str, elements: int, filler: Tensor, values: int = 0
+    ) -> tuple[Block, Any]:
         if self._new_bytes > HELD:
             freed = [block for block, memory in self._blocks if memory.expired()]
             self._found += filter(None, (block.trespass() for block in freed))
             self._blocks = [entry for entry in self._blocks if entry[0] not in freed]
             self._new_bytes = 0
-        block = Block(name, elements * filler.itemsize, filler)
+        block = Block(name, elements * filler.itemsize, filler, values)
         memory = block.inside()
         self._blocks.append((block, StorageWeakRef(memory)))
         self._new_bytes += 5 * block.size + 2 * NARROWEST
@@ -172,6 +192,12 @@ def _filler(value: float, like: Tensor, among: Tensor | None = None) -> Tensor:
         least, most = (int(end) for end in among.long().aminmax())
         whole = least if value == 0 else most if most != least else int(not least)
     return torch.full((1,), whole, device=like.device).to(like.dtype)
+
+
+def _is_new(result: Tensor, args: tuple[Any, ...]) -> bool:
+    """Return whether a result has memory of its own. A few views do not declare themselves."""
+    given = (x.untyped_storage() for x in args if isinstance(x, Tensor) and is_plain(x))
+    return all(storage is not result.untyped_storage() for storage in given)
 
 
 def _span(values: Tensor) -> int:

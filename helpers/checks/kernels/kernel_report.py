@@ -15,6 +15,11 @@ FINDINGS = {
         "check the formula, each mask and the accumulator's dtype; if the kernel is meant to round "
         "more than its inputs do, as with TF32, pass dtype=",
     ),
+    "dtype": (
+        "an output has another dtype than the reference's",
+        "allocate the output in that dtype; if the reference only upcasts to be accurate, cast its "
+        "result back, since it is run in float64 anyway",
+    ),
     "gradient": (
         "a gradient is wrong or missing",
         "check that the backward pass uses all of the incoming gradient, and that nothing "
@@ -27,7 +32,8 @@ FINDINGS = {
     ),
     "uninitialised": (
         "the result depends on memory that was allocated and never written",
-        "allocate accumulators with zeros, and check that the grid and masks cover every element",
+        "allocate accumulators with zeros, check that the grid and masks cover every element, and "
+        "give each masked load an `other`",
     ),
     "reads-out-of-bounds": (
         "the result depends on memory outside the tensors",
@@ -64,7 +70,7 @@ FINDINGS = {
         "between calls",
     ),
     "race": (
-        "programs of one launch overwrite each other, in an order that a GPU does not keep",
+        "the result depends on the order of a launch's programs, which a GPU does not keep",
         "use tl.atomic_add, or give each program a buffer of its own and add those up",
     ),
     "graph-replay": (
@@ -72,12 +78,12 @@ FINDINGS = {
         "launch on the current stream, and keep no value of a tensor on the host",
     ),
     "error": (
-        "it raises an error on a case that the reference takes",
-        "call it on that case yourself, for the traceback",
+        "it raises an error on arguments that the reference takes",
+        "call it on this finding's `arguments` for the traceback; refuse them with an assert",
     ),
     "crash": (
-        "it faults on the GPU, which this process then cannot use again",
-        "run that case under compute-sanitizer; layouts= leaves out a kind of layout",
+        "it kills the process or its CUDA context, or hangs",
+        "run this finding's `arguments` in a process of their own, under compute-sanitizer",
     ),
     "rounding": (
         "repeats of one call differ, by no more than rounding",
@@ -142,8 +148,14 @@ class KernelReport(Verdict):
 
     Attributes:
         tolerances: For each output and gradient, the largest relative error that any case allowed.
+        incomplete: The findings that something in `skipped` could have shown, such as `layout` if
+            one layout was refused. `assert_ok` fails if it is told to `require` one.
     """
 
     evidence: Mapping[str, KernelFinding]
     tolerances: Mapping[str, float] = field(default_factory=dict)
+    incomplete: frozenset[str] = frozenset()
     names = tuple(FINDINGS)
+
+    def _not_looked_for(self) -> frozenset[str]:
+        return self.skipped | self.incomplete

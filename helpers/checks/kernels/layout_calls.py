@@ -8,15 +8,24 @@ from torch import Tensor
 
 from helpers.checks.kernels.case import Case
 from helpers.checks.kernels.expectation import Expectation
+from helpers.checks.kernels.kernel_refusals import OF_A_LAYOUT
 from helpers.checks.kernels.memory_layouts import other_layouts
-from helpers.checks.kernels.one_call import Result, said
-from helpers.checks.kernels.subject import Subject
+from helpers.checks.kernels.one_call import Result
+from helpers.checks.kernels.rehearsal import Step
+from helpers.checks.kernels.subject import Crashed, Subject
 from helpers.numerics.comparison import compare
 
 
 def try_layouts(subject: Subject, kinds: Collection[str]) -> None:
     """A kernel may insist that its tensors lie alike, so refused ones are also tried at once."""
-    for kind in kinds if subject.steady else ():
+    if not (kinds and subject.steady):
+        return
+    movable = set(subject.movable())
+    for name, values in subject.case.tensors.items():
+        if values.numel() and name not in movable:
+            why = "it is no plain tensor, or shares memory that is written"
+            subject.skip(f"other layouts of {name}", why, ["layout"])
+    for kind in kinds:
         together: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name in subject.movable():
             if kind == "broadcast" and name in {
@@ -25,26 +34,35 @@ def try_layouts(subject: Subject, kinds: Collection[str]) -> None:
             }:
                 continue  # nothing can write to a tensor that overlaps itself
             for words, twin in other_layouts(subject.case.tensors[name], kind):
-                if not _runs(subject, f"{name} {words}", {name: twin}, kind):
+                if _is_refused(subject, f"{name} {words}", {name: twin}, kind):
                     together[words][name] = twin
         for words, twins in together.items():
             if len(twins) > 1:
-                _runs(subject, f"each refused tensor {words}, all at once", twins, kind)
+                _is_refused(subject, f"each refused tensor {words}, all at once", twins, kind)
 
 
-def _runs(subject: Subject, experiment: str, twins: dict[str, Tensor], kind: str) -> bool:
-    case = subject.case.changed(twins)
+def _is_refused(subject: Subject, experiment: str, twins: dict[str, Tensor], kind: str) -> bool:
+    """Try one layout, and return whether the kernel refused it."""
+    case, rehearsal = subject.case.changed(twins), subject.log.rehearsal
+    step = Step(case.number, experiment)
+    if rehearsal and step not in rehearsal.survived and step not in rehearsal.crashes:
+        why = "another layout could crash this process, which isolate=False accepts"
+        subject.skip("layout", f"{rehearsal.problem}, and {why}")
+        return False
     try:
         result = subject.call(experiment, case)
-        control = _control(subject, experiment, case, result) if kind == "broadcast" else None
-    except Exception as error:
-        subject.skip(experiment, f"refused with {said(error)}")
+    except Crashed:
         return False
+    except Exception as error:
+        return subject.raised(error, experiment, "layout", case, OF_A_LAYOUT)
     subject.log.layouts += 1
     subject.log.looked_for.add("layout")
-    if control or kind != "broadcast":
-        _judge(subject, experiment, case, result, *control or (subject.expected, subject.plain))
-    return True
+    if kind != "broadcast":
+        _judge(subject, experiment, case, result, subject.expected, subject.plain)
+    else:
+        with suppress(Crashed):
+            _judge_broadcast(subject, experiment, case, result)
+    return False
 
 
 def _judge(
@@ -64,12 +82,20 @@ def _judge(
     subject.blame("layout", experiment, misses, case)
 
 
-def _control(
-    subject: Subject, experiment: str, case: Case, result: Result
-) -> tuple[Expectation, Result] | None:
-    """Broadcasting changes the values, so they need their own plain call. None if it is equal."""
+def _judge_broadcast(subject: Subject, experiment: str, case: Case, result: Result) -> None:
+    """Broadcasting changes the values, so they need their own plain call."""
     dense = case.changed({name: case.tensors[name].contiguous() for name in subject.movable()})
-    plain = subject.call(f"the values of {experiment}, contiguous", dense)
+    control = f"the values of {experiment}, contiguous"
+    try:
+        plain = subject.call(control, dense)
+    except Exception as error:
+        subject.raised(error, control, "layout", dense)
+        return
     if plain.parts.keys() == result.parts.keys() and compare(result.parts, plain.parts).equal:
-        return None
-    return Expectation(subject.reference, dense, subject.dtype), plain
+        return
+    try:
+        expected = Expectation(subject.reference, dense, subject.dtype)
+    except ValueError:
+        subject.skip(experiment, "the reference refuses these values", ["layout"])
+        return
+    _judge(subject, experiment, case, result, expected, plain)

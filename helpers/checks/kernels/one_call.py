@@ -10,6 +10,7 @@ from torch import Tensor
 
 from helpers.checks.kernels.case import INCOMING, Case
 from helpers.checks.kernels.guards import ZEROS, Fill, Guards
+from helpers.checks.kernels.masked_loads import masked_loads_giving
 from helpers.numerics.comparison import compare
 from helpers.numerics.conversion import as_dense
 from helpers.numerics.divergence.gradient_shares import differentiable
@@ -32,6 +33,7 @@ class Result:
         parts: Copies of the outputs, of each input after the forward pass, and of the gradients.
         outputs: The names of the outputs.
         tracked: Those of them that have a gradient.
+        dtypes: Those of the outputs that are tensors, and not Python's or NumPy's numbers.
         overwritten: Each input or incoming gradient that changed, and in which pass.
         trespasses: Each write outside a tensor, in words.
         allocations: How many tensors it allocated between guard bands.
@@ -41,6 +43,7 @@ class Result:
     parts: dict[str, Tensor] = field(default_factory=dict)
     outputs: tuple[str, ...] = ()
     tracked: tuple[str, ...] = ()
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     overwritten: dict[str, str] = field(default_factory=dict)
     trespasses: list[str] = field(default_factory=list)
     allocations: int = 0
@@ -55,10 +58,15 @@ class Passes:
         inputs = {name: tensors[name] for name in case.inputs}
         for name in case.trained:
             self._leaves[name], inputs[name] = differentiable(inputs[name].detach())
-        self.outputs = {
-            f"the output{path}": value if isinstance(value, Tensor) else as_dense(value)
+        returned = {
+            f"the output{path}": value
             for _, path, value in leaves(function(*case.arguments(inputs)))
             if is_numeric(value)
+        }
+        self.dtypes = {name: x.dtype for name, x in returned.items() if isinstance(x, Tensor)}
+        self.outputs = {
+            name: value if name in self.dtypes else as_dense(value)
+            for name, value in returned.items()
         }
 
     def holds_weights(self) -> bool:
@@ -103,14 +111,14 @@ def call(function: Function, case: Case, fill: Fill = ZEROS, watch: Watch | None
     guards = Guards(fill)
     placed = guards.place(case.tensors)
     context = watch(placed) if watch else guards
-    with context:
+    with context, masked_loads_giving(fill.masked):
         passes = Passes(function, case, placed)
-    result = Result(copies(passes.outputs), tuple(passes.outputs))
+    result = Result(copies(passes.outputs), tuple(passes.outputs), dtypes=passes.dtypes)
     result.tracked = tuple(name for name, values in passes.outputs.items() if values.requires_grad)
     result.holds_weights = passes.holds_weights()
     result.overwritten = dict.fromkeys(changed(placed, case.tensors), "forward")
     result.parts |= copies({name + AFTER: placed[name] for name in case.inputs})
-    with context:
+    with context, masked_loads_giving(fill.masked):
         gradients = passes.backward()
     result.parts |= copies(gradients)
     for name in changed(placed, case.tensors):

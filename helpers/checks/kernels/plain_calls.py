@@ -1,49 +1,74 @@
 """The experiments that leave a case's layout alone: repeats, accuracy, and poisoned memory."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import torch
 
-from helpers.checks.kernels.case import INCOMING
+from helpers.checks.kernels.autotuners import TuningCaches
+from helpers.checks.kernels.case import INCOMING, Case
 from helpers.checks.kernels.expectation import Expectation, Miss
 from helpers.checks.kernels.guards import POISONS, Fill
+from helpers.checks.kernels.kernel_refusals import OF_A_LAYOUT, root_cause
 from helpers.checks.kernels.one_call import GRADIENT, Result, call, said, unwatched
-from helpers.checks.kernels.races import watching_stores
-from helpers.checks.kernels.subject import UNSAFE, Subject
+from helpers.checks.kernels.races import StillWaiting, Stores, programs_reversed, watching_stores
+from helpers.checks.kernels.subject import UNSAFE, Crashed, Subject
+from helpers.interpreter import InterpretedBfloat16Error
 from helpers.numerics.comparison import compare
 from helpers.numerics.report import some_of
+from helpers.numerics.tolerance import is_inexact
 
 AS_GIVEN = "the case as it was given"
 
 
-def try_as_given(subject: Subject, repeats: int) -> None:
+def try_as_given(subject: Subject, repeats: int, tuning: TuningCaches) -> None:
     """The very first call is judged too, so nothing may call the kernel before this."""
-    if (first := _first_call(subject)) is None:
+    if (first := _first_call(subject, tuning)) is None:
         return
+    experiments: list[Callable[[Subject], None]] = [
+        partial(_repeats, repeats=repeats),
+        _poisons,
+        _destinations,
+        partial(_first_against_later, first=first),
+        _accuracy,
+        _other_values,
+    ]
     try:
-        _repeats(subject, repeats)
-        _poisons(subject)
-        _destinations(subject)
-        _first_against_later(subject, first)
-        _accuracy(subject)
-        _other_values(subject)
+        for experiment in experiments:
+            with suppress(Crashed):
+                experiment(subject)
+            if not subject.plain.parts:
+                break
     except Exception as error:
-        subject.plain = subject.plain if subject.plain.parts else first
+        subject.unreliable = True
         subject.add("error", "a call after the first, which had worked", said(error))
+    if not subject.plain.parts:
+        subject.plain, subject.unreliable = first, True
 
 
-def _first_call(subject: Subject) -> Result | None:
+def _first_call(subject: Subject, tuning: TuningCaches) -> Result | None:
     """It runs in poisoned memory, since a buffer that the kernel keeps is allocated only now."""
+    first: Result | None
     try:
-        first = subject.call("the first call", fill=POISONS[0])
+        with tuning.cold():
+            first = subject.call("the first call", fill=POISONS[0])
+    except Crashed:
+        first = _contiguous_instead(subject, tuning)
     except Exception as error:
-        if (retried := _contiguous_instead(subject)) is None:
+        if isinstance(cause := root_cause(error), InterpretedBfloat16Error):
+            raise InterpretedBfloat16Error(f"on {subject.case}: {cause}") from error
+        given = subject.case
+        if (first := _contiguous_instead(subject, tuning)) is None:
             subject.log.errors.append(error)
             subject.add("error", AS_GIVEN, said(error))
-            return None
-        subject.skip(f"the layout of case {subject.case.number}", f"refused with {said(error)}")
-        first = retried
+        else:
+            subject.raised(
+                error, f"the layout of case {given.number}", "layout", given, OF_A_LAYOUT
+            )
+    if first is None:
+        return None
     if set(first.outputs) != set(subject.expected.outputs):
         ours, theirs = (some_of(one.outputs) or "no tensor" for one in (first, subject.expected))
         raise ValueError(
@@ -59,9 +84,9 @@ def _first_call(subject: Subject) -> Result | None:
     return first
 
 
-def _contiguous_instead(subject: Subject) -> Result | None:
+def _contiguous_instead(subject: Subject, tuning: TuningCaches) -> Result | None:
     if dense := subject.contiguous():
-        with suppress(Exception):
+        with suppress(Exception, Crashed), tuning.cold():
             result, subject.case = subject.call("contiguous inputs", dense, POISONS[0]), dense
             return result
     return None
@@ -71,12 +96,6 @@ def _repeats(subject: Subject, repeats: int) -> None:
     experiment = f"{repeats} calls after the first"
     with watching_stores() as stores:
         second = subject.plain = subject.call(experiment)
-    if stores.locks:
-        subject.skip("race", "its programs take turns, with a lock")
-    elif stores.launches:
-        subject.log.looked_for.add("race")
-    for race in stores.races:
-        subject.add("race", "every store was watched, under Triton's interpreter", race)
     for _ in range(repeats - 1):
         result = subject.call(experiment)
         if not (moved := _moved_bits(subject, result, second)):
@@ -84,8 +103,30 @@ def _repeats(subject: Subject, repeats: int) -> None:
         if misses := _disagreements(subject, result):
             subject.blame("nondeterministic", experiment, misses)
             subject.plain = min(second, result, key=lambda r: len([*subject.expected.misses(r)]))
-            return
+            break
         subject.add("rounding", experiment, moved)
+    _races(subject, stores)
+
+
+def _races(subject: Subject, stores: Stores) -> None:
+    experiment, misses = "its programs run last to first, under Triton's interpreter", []
+    if stores.locks:
+        subject.skip("race", "its programs take turns, with a lock")
+    elif stores.most_programs > 1 and subject.steady:
+        try:
+            with programs_reversed(stores.reads):
+                misses = _disagreements(subject, subject.call(experiment))
+        except Exception as error:
+            if isinstance(root_cause(error), StillWaiting):
+                subject.skip("race", "its programs wait for one another")
+                return
+            misses = [Miss("", said(error), None)]
+    if stores.launches:
+        subject.log.looked_for.add("race")
+    for race in stores.races:
+        subject.add("race", "every store was watched, under Triton's interpreter", race)
+    if "race" not in subject.found:
+        subject.blame("race", experiment, misses)
 
 
 def _moved_bits(subject: Subject, result: Result, other: Result) -> str | None:
@@ -110,6 +151,7 @@ def _poisons(subject: Subject) -> None:
         misses = subject.moves(subject.call(both, fill=poison))
         for name, fill, what in [
             ("uninitialised", Fill(unwritten=poison.unwritten), "new tensors"),
+            ("uninitialised", Fill(masked=poison.masked), "masked loads that have no `other`"),
             ("reads-out-of-bounds", Fill(around=poison.around), "guard bands"),
         ]:
             if misses and name not in subject.found:
@@ -133,10 +175,20 @@ def _destinations(subject: Subject) -> None:
         if name in subject.case.inputs and values.is_floating_point() and values.itemsize > 1:
             case = subject.case.changed({name: torch.full_like(values, math.nan)})
             experiment = f"{name} filled with nan, which the reference does not read"
-            with suppress(Exception):
-                if not subject.moves(call(subject.reference, case, watch=unwatched)):
+            if _reference_agrees(subject, case):
+                try:
                     misses = subject.moves(subject.call(experiment, case))
+                except Exception as error:
+                    subject.raised(error, experiment, "uninitialised", case)
+                else:
                     subject.blame("uninitialised", experiment, misses, case)
+
+
+def _reference_agrees(subject: Subject, case: Case) -> bool:
+    try:
+        return not subject.moves(call(subject.reference, case, watch=unwatched))
+    except Exception:  # it reads the argument, and refuses NaN
+        return False
 
 
 def _first_against_later(subject: Subject, first: Result) -> None:
@@ -152,7 +204,7 @@ def _first_against_later(subject: Subject, first: Result) -> None:
 def _accuracy(subject: Subject) -> None:
     misses = list(subject.expected.misses(subject.plain))
     if misses and subject.steady and (dense := subject.contiguous()):
-        with suppress(Exception):
+        with suppress(Exception, Crashed):
             twin = subject.call("contiguous inputs", dense)
             left = list(subject.expected.misses(twin))
             cured = [miss for miss in misses if miss.part not in {one.part for one in left}]
@@ -169,13 +221,21 @@ def _other_values(subject: Subject) -> None:
     if not subject.steady or subject.found & {"inaccurate", "gradient"}:
         return
     experiment = "the inputs' rows rotated, and then their values scaled"
+    if not any(is_inexact(values.dtype) for values in subject.case.inputs.values()):
+        subject.skip("stale-state", "only floating-point inputs can safely be given other values")
+        return
     for other in (subject.case.rolled(), subject.case.scaled()):
         try:
             expected = Expectation(subject.reference, other, subject.dtype)
+        except ValueError as error:
+            subject.skip("stale-state", f"other values are refused; {said(error)}")
+            return
+        try:
             misses = list(expected.misses(subject.call(experiment, other)))
             lasts = bool(misses) and any(expected.misses(subject.call(experiment, other)))
         except Exception as error:
-            subject.skip("stale-state", f"other values are refused; {said(error)}")
+            if subject.raised(error, experiment, "stale-state", other):
+                subject.skip("stale-state", f"refused with {said(error)}")
             return
         subject.log.looked_for.add("stale-state")
         if not lasts:

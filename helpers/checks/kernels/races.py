@@ -1,19 +1,30 @@
 """Find races under Triton's interpreter, which runs a kernel's programs one after another.
 
 Repeats never differ there. But two programs that store different values at one address would race
-on a GPU, and the interpreter sees every store.
+on a GPU, and the interpreter sees every store. A program that loads what another stores shows when
+they run in the opposite order.
 """
 
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
 from jaxtyping import UInt64
 
-INTERPRETER = "triton.runtime.interpreter"
+from helpers.checks.kernels.masked_loads import INTERPRETER
+
+READS = ("create_masked_load", "create_atomic_rmw")
+WAITS = ("create_atomic_cas", "create_atomic_load", "create_atomic_poll")
+SPARE_READS = 1000
+
+
+class StillWaiting(Exception):
+    """A program keeps reading, as it does when it waits for one that has not run yet."""
 
 
 class Write(NamedTuple):
@@ -30,12 +41,15 @@ class Stores:
 
     Attributes:
         launches: How many kernels the interpreter has run.
+        most_programs: The size of the largest grid.
+        reads: How many loads and atomic updates they made.
         locks: Whether a launch was not judged, because its programs may take turns.
         races: Each race, in words.
     """
 
     def __init__(self) -> None:
         self.launches, self.locks, self._locked = 0, False, False
+        self.most_programs = self.reads = 0
         self.races: list[str] = []
         self._writes: list[Write] = []
 
@@ -45,7 +59,13 @@ class Stores:
         bits = np.ascontiguousarray(data[live]).view(f"u{data.itemsize}").astype(np.uint64)
         self._writes.append(Write(program, addresses[live].astype(np.uint64), bits, atomic))
 
-    def lock(self) -> None:
+    def make_last_atomic(self) -> None:
+        self._writes[-1] = self._writes[-1]._replace(atomic=True)
+
+    def read(self, *arguments: Any) -> None:
+        self.reads += 1
+
+    def lock(self, *arguments: Any) -> None:
         self.locks = self._locked = True
 
     def end_launch(self) -> None:
@@ -59,32 +79,81 @@ class Stores:
 def watching_stores() -> Iterator[Stores]:
     """The races are complete once the context has ended. Without the interpreter there are none."""
     stores = Stores()
-    builder: Any = getattr(sys.modules.get(INTERPRETER), "interpreter_builder", None)
+    if (builder := _builder()) is None:
+        yield stores
+        return
 
     def launch(*grid: int) -> None:
         stores.end_launch()
         stores.launches += 1
+        stores.most_programs = max(stores.most_programs, math.prod(grid))
+
+    def store(pointers: Any, values: Any, mask: Any, *options: Any) -> None:
+        stores.write(builder.grid_idx, pointers, values, mask, False)
 
     def update(operation: Any, pointers: Any, values: Any, mask: Any, *order: Any) -> None:
         if "XCHG" in str(operation):
             stores.lock()
         stores.write(builder.grid_idx, pointers, values, mask, True)
 
-    def before(method: str, note: Any) -> Any:
-        real = getattr(builder, method)
-        return patch.object(builder, method, lambda *a, **k: (note(*a), real(*a, **k))[1])
+    def atomic_store(real: Callable[..., Any], *arguments: Any) -> None:
+        real(*arguments)  # which the interpreter carries out as a plain store
+        stores.make_last_atomic()
 
-    notes = {
-        "set_grid_dim": launch,
-        "create_masked_store": lambda *a: stores.write(builder.grid_idx, a[0], a[1], a[2], False),
-        "create_atomic_rmw": update,
-        "create_atomic_cas": lambda *a: stores.lock(),
-    }
+    notes = [
+        ("set_grid_dim", launch),
+        ("create_masked_store", store),
+        ("create_atomic_rmw", update),
+    ]
     with ExitStack() as patches:
-        for method, note in notes.items() if all(hasattr(builder, m) for m in notes) else ():
-            patches.enter_context(before(method, note))
+        for method, note in notes:
+            _before(patches, builder, method, note)
+        for method in READS:
+            _before(patches, builder, method, stores.read)
+        for method in WAITS:
+            _before(patches, builder, method, stores.lock)
+        if real := getattr(builder, "create_atomic_store", None):  # from Triton 3.9 on
+            marked = partial(atomic_store, real)
+            patches.enter_context(patch.object(builder, "create_atomic_store", marked))
         yield stores
     stores.end_launch()
+
+
+@contextmanager
+def programs_reversed(usual_reads: int) -> Iterator[None]:
+    """Run each launch's programs last to first. Far more reads than usual raise `StillWaiting`."""
+    builder, reads_left = _builder(), 2 * usual_reads + SPARE_READS
+    set_program = builder.set_grid_idx
+
+    def set_opposite(*program: int) -> None:
+        set_program(*(size - 1 - at for size, at in zip(builder.grid_dim, program, strict=True)))
+
+    def read(*arguments: Any) -> None:
+        nonlocal reads_left
+        if (reads_left := reads_left - 1) < 0:
+            raise StillWaiting
+
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(builder, "set_grid_idx", set_opposite))
+        for method in READS:
+            _before(patches, builder, method, read)
+        yield
+
+
+def _builder() -> Any:
+    return getattr(sys.modules.get(INTERPRETER), "interpreter_builder", None)
+
+
+def _before(patches: ExitStack, builder: Any, method: str, note: Callable[..., None]) -> None:
+    """Call `note` before a method of the interpreter's, if this release of Triton has it."""
+    if (real := getattr(builder, method, None)) is None:
+        return
+
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        note(*args)
+        return real(*args, **kwargs)
+
+    patches.enter_context(patch.object(builder, method, noted))
 
 
 def _first_conflict(writes: list[Write]) -> tuple[Any, Any] | None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from helpers.checks.kernels.case import Case
 from helpers.checks.kernels.guards import ZEROS, Guards
+from helpers.checks.kernels.kernel_refusals import OF_A_SECOND_BACKWARD
 from helpers.checks.kernels.one_call import (
     GRADIENT,
     Function,
@@ -15,11 +16,12 @@ from helpers.checks.kernels.one_call import (
     Result,
     changed,
     copies,
-    said,
 )
 from helpers.checks.kernels.subject import Subject
 from helpers.numerics.conversion import is_plain
 from helpers.numerics.model_run import overwrite
+
+SECOND_FORWARD, SECOND_BACKWARD = "a second forward pass", "a second backward pass"
 
 
 class Kept(NamedTuple):
@@ -28,10 +30,12 @@ class Kept(NamedTuple):
     Attributes:
         overwritten: Each saved tensor or output that changed, in words. Inputs are left out.
         gradients: Those of each backward pass that the function allowed.
+        errors: What the second forward pass and the second backward pass raised.
     """
 
     overwritten: list[str]
     gradients: list[dict[str, Tensor]]
+    errors: dict[str, Exception]
 
 
 def try_saved_tensors(subject: Subject) -> None:
@@ -41,14 +45,20 @@ def try_saved_tensors(subject: Subject) -> None:
     if any(part.startswith(GRADIENT) for part in subject.plain.parts):
         experiment += "; then two backward passes over the first"
     try:
-        ours = go_back_twice(subject.kernel, subject.case)
+        with subject.step(experiment, subject.case):
+            ours = go_back_twice(subject.kernel, subject.case)
     except Exception as error:
-        subject.stop_if_crashed(experiment, subject.case)
-        subject.skip("overwrites-saved", f"it cannot keep its graph; {said(error)}")
+        if subject.raised(error, experiment, "overwrites-saved", words=OF_A_SECOND_BACKWARD):
+            subject.skip("overwrites-saved", "it cannot keep its graph")
         return
     subject.log.looked_for.add("overwrites-saved")
-    if len(ours.gradients) == 1 and ours.gradients[0]:
-        subject.skip("a second backward pass", "refused with an error")
+    for what, failure in ours.errors.items():
+        if what == SECOND_FORWARD and _reference_raises(subject, what):
+            subject.skip(what, "the reference refuses its values too", ["overwrites-saved"])
+        else:
+            subject.raised(failure, what, "overwrites-saved", words=OF_A_SECOND_BACKWARD)
+    if len(ours.gradients) == 1 and ours.gradients[0] and SECOND_BACKWARD not in ours.errors:
+        subject.skip(SECOND_BACKWARD, "autograd would refuse it", ["overwrites-saved"])
     seen = list(ours.overwritten)
     if subject.steady and not subject.found & {"overwrites-input", "stale-state"}:
         for number, gradients in enumerate(ours.gradients, 1):
@@ -61,6 +71,13 @@ def try_saved_tensors(subject: Subject) -> None:
         subject.add("overwrites-saved", experiment, "; ".join(seen[:2]))
 
 
+def _reference_raises(subject: Subject, what: str) -> bool:
+    try:
+        return what in go_back_twice(subject.reference, subject.case).errors
+    except Exception:  # it does not run in the case's own dtypes
+        return True
+
+
 def go_back_twice(function: Function, case: Case) -> Kept:
     guards = Guards(ZEROS)
     placed, other = guards.place(case.tensors), guards.place(case.scaled().inputs)
@@ -68,6 +85,7 @@ def go_back_twice(function: Function, case: Case) -> Kept:
     saved: dict[str, Tensor] = {}
     before: dict[str, Tensor] = {}
     when: dict[str, str] = {}
+    errors: dict[str, Exception] = {}
 
     def keep(name: str, values: Tensor) -> Tensor:
         values = values.detach()
@@ -87,8 +105,11 @@ def go_back_twice(function: Function, case: Case) -> Kept:
     look("the forward pass")
     for name, values in passes.outputs.items():
         keep(name, values)
-    with suppress(Exception), guards:
-        Passes(function, case, other)
+    try:
+        with guards:
+            Passes(function, case, other)
+    except Exception as error:
+        errors[SECOND_FORWARD] = error
     look("the next call")
     versions = [values._version for values in saved.values()]
     with guards:
@@ -98,8 +119,11 @@ def go_back_twice(function: Function, case: Case) -> Kept:
     for name, values in case.incoming.items():
         overwrite(placed[name], values)
     if versions == [values._version for values in saved.values()]:  # or autograd would refuse
-        with suppress(Exception), guards:
-            gradients.append(copies(passes.backward()))
+        try:
+            with guards:
+                gradients.append(copies(passes.backward()))
+        except Exception as error:
+            errors[SECOND_BACKWARD] = error
     for name in used_up if len(gradients) == 1 else ():  # nothing can read it again
         del when[name]
-    return Kept([f"{name} changed in {step}" for name, step in when.items()], gradients)
+    return Kept([f"{name} changed in {step}" for name, step in when.items()], gradients, errors)

@@ -29,7 +29,7 @@ def test_a_planted_fault_gets_its_own_finding_and_no_other(fault):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_the_right_kernel_passes_and_says_what_was_covered(dtype):
-    cases = rms_norm.cases(dtype, shapes=((3, 50), (1, 1)))
+    cases = rms_norm.cases(dtype, shapes=((3, 50), (1, 2)))
     before = [[x.detach().clone() for x in case] for case in cases]
     report = check_kernel(planted(), rms_norm.reference, iter(cases), repeats=2)
     report.assert_ok(require=["gradient", "layout", "uninitialised", "race", "first-call"])
@@ -146,7 +146,7 @@ def test_strays_that_one_fill_would_hide(what, found, dtype):
         unmasked[(1,)](x, out, len(x), what)
         return out
 
-    reference = (lambda x: x.clamp(min=0).sum()) if what == "positive" else torch.clone
+    reference = (lambda x: x.clamp(min=0).sum(dtype=dtype)) if what == "positive" else torch.clone
     cases = [(torch.tensor([3, -2, 5, 7, 0]).to(dtype),)]
     assert check_kernel(kernel, reference, cases, **QUICK).findings == found
 
@@ -467,9 +467,10 @@ def test_a_destination_is_unwritten_memory_and_an_output_is_the_callers_own():
 
 def test_what_is_not_checked_is_said():
     layer = torch.nn.Linear(4, 4)
-    report = check_kernel(lambda x: layer(x).double(), layer, [(trained(3, 4),)], **QUICK)
+    report = check_kernel(layer, layer, [(trained(3, 4),)], **QUICK)
     assert report.ok and "the gradients of its own weights" in report.skipped
-    assert "float64" in report.notes[0]
+    with pytest.raises(AssertionError, match="could not look for gradient"):
+        report.assert_ok(require="gradient")
 
 
 @triton.jit

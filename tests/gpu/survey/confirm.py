@@ -35,6 +35,13 @@ def gap(actual, expected):
     return max((float(error.nan_to_num(torch.inf)) for error in errors), default=0.0)
 
 
+def dtype(kernel, reference, case):
+    ours, theirs = (passes(function, fresh(case))[0] for function in (kernel, reference))
+    for actual, expected in zip(ours, theirs, strict=True):
+        if actual.dtype != expected.dtype:
+            return f"it returns {actual.dtype}, and PyTorch {expected.dtype}"
+
+
 def overwrites_input(kernel, reference, case):
     given = fresh(case)
     passes(kernel, given)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from helpers.systems.mamba2.library import import_mamba
+
 EPS = 1e-5
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
 SHAPES = [(6, 200), (64, 1024)] if DEVICE == "cuda" else [(3, 24)]
@@ -48,7 +50,11 @@ def liger(name):
 
 
 def mamba(module, name):
-    return getattr(import_module(f"mamba_ssm.ops.triton.{module}"), name)
+    def call(*args, **kwargs):
+        import_mamba(DEVICE)  # here, so that a worker process does it too
+        return getattr(import_module(f"mamba_ssm.ops.triton.{module}"), name)(*args, **kwargs)
+
+    return call
 
 
 def flash(module, name):

@@ -1,7 +1,7 @@
 """Check released kernels on a GPU: python -m tests.gpu.survey.run FILE.json [NAME ...]
 
-Each check, and the confirmation of its findings, has a process of its own, since a fault on the GPU
-spoils a process. The exit status is 1 if a finding was not confirmed.
+Each check, and the confirmation of its findings, has a process of its own, since confirming a
+crash ruins one. The exit status is 1 if a finding was not confirmed.
 """
 
 import json
@@ -32,10 +32,10 @@ def load(name):
     return ENTRIES[name]()
 
 
-def checked(name, layouts):
+def checked(name):
     from helpers import check_kernel
 
-    report = check_kernel(*load(name), layouts=layouts)
+    report = check_kernel(*load(name))
     return {"findings": sorted(report.findings), "report": str(report).splitlines()}
 
 
@@ -51,17 +51,14 @@ def confirmed(name, findings):
 
 
 def survey(name):
-    safe = ["sliced", "transposed", "broadcast"]
     try:
-        runs = [in_subprocess(checked, name, [*safe, "misaligned"], using=[load])]
-        if "crash" in runs[0]["findings"]:
-            runs.append(in_subprocess(checked, name, safe, using=[load]))
-        findings = sorted({finding for run in runs for finding in run["findings"]})
+        run = in_subprocess(checked, name, using=[load])
+        findings = run["findings"]
         seen = in_subprocess(confirmed, name, findings, using=[load]) if findings else {}
     except RuntimeError as error:
         return {"findings": {"the survey failed": None}, "reports": [str(error).splitlines()]}
     print(name, seen, flush=True)
-    return {"findings": seen, "reports": [run["report"] for run in runs]}
+    return {"findings": seen, "reports": [run["report"]]}
 
 
 def main(file, *names):
