@@ -13,6 +13,8 @@ from torch._ops import OpOverload
 
 from helpers.systems.batch_invariance.operators import aten, name_of
 
+SOURCES = {"aten::_softmax", "aten::exp"}  # the second, for a softmax that is written out
+
 
 class SoftmaxTracker:
     """Remembers which storages hold a softmax, through casts, copies and masking."""
@@ -26,7 +28,7 @@ class SoftmaxTracker:
         if not isinstance(result, Tensor) or result.layout != torch.strided:
             return
         carry = (_holds(self.softmaxes, x) and x.numel() == result.numel() for x in inputs)
-        if name_of(operator) == "aten::_softmax" or (self.softmaxes and any(carry)):
+        if name_of(operator) in SOURCES or (self.softmaxes and any(carry)):
             self.softmaxes.add(result.untyped_storage())
         elif (operator.is_view or operator is aten._to_copy.default) and self._is_weight(inputs[0]):
             self.weights.add(result.untyped_storage())

@@ -127,8 +127,8 @@ def _dot(left: Float[Tensor, " width"], right: Float[Tensor, " width"]) -> Tenso
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Return `attention`, also for inputs without a batch or a head axis."""
     missing = max(0, 4 - query.ndim)
-    out = attention(*(x[(None,) * missing] for x in (query, key, value)), *args, **kwargs)
-    return out[(0,) * missing]
+    q, k, v = (x[(None,) * missing] for x in (query, key, value))
+    return attention(q, k, v, *args, **kwargs)[(0,) * missing]
 
 
 def _foreach_norm(tensors: list[Tensor], ord: float = 2, dtype: Any = None) -> list[Tensor]:

@@ -77,7 +77,7 @@ def logsumexp(x: Values, dim: Axes, keepdim: bool = False) -> Values:
         return row_sum((rows - top[..., None]).exp_()).log() + top
 
     if not x.numel():
-        return torch.logsumexp(x, dim or (), keepdim)
+        return torch.logsumexp(x, list(dim or ()), keepdim)
     x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
     return _reduce(of_rows, _upcast(x), dim, keepdim).to(x.dtype)
 

@@ -18,7 +18,8 @@ from helpers.systems.batch_invariance.operators import REPLACED, aten
 from helpers.systems.batch_invariance.pointwise import pointwise
 
 PARTS = ("product", "norm", "attention")
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
 def batch_invariant(parts: Collection[str] = PARTS) -> TorchDispatchMode:

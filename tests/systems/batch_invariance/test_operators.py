@@ -169,6 +169,7 @@ REFUSED = {
     "LSTM": lambda x: nn.LSTM(16, 4, device=DEVICE)(x),
     "eager attention": lambda x: (x @ x.mT).softmax(-1).half().float().tril() @ x,
     "eager attention by einsum": lambda x: torch.einsum("qk,kd->dq", x[0, :, :4].softmax(1), x[0]),
+    "eager attention by exp": lambda x: F.normalize((x @ x.mT).exp(), 1, -1) @ x,
     "an attention backend": lambda x: aten._scaled_dot_product_attention_math(x, x, x),
     "flex_attention": lambda x: flex_attention(x[None], x[None], x[None]),
 }
