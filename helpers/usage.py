@@ -53,6 +53,7 @@ class _Loader(SourceFileLoader):
         note(f"{fullname}:{MODULE}")
         tree = ast.parse(Path(self.path).read_bytes(), self.path)
         _mark(tree, f"{fullname}:")
+        tree.body += ast.parse("__casebook_note__").body  # tells it from a file run by its path
         return compile(tree, self.path, "exec", dont_inherit=True)
 
 

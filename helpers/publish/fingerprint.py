@@ -22,7 +22,7 @@ WATCHED = ("kernels", "references", "checkpoints")
 def digest(source: str | bytes) -> str:
     """Code that does not parse is digested as text."""
     try:
-        form = repr(_canonical(ast.parse(source)))
+        form = repr(canonical(ast.parse(source)))
     except (SyntaxError, ValueError):
         form = repr(source)
     return hashlib.sha256(form.encode("ascii", "backslashreplace")).hexdigest()[:16]
@@ -63,17 +63,17 @@ def module_digests(package: Path) -> dict[str, str]:
     return digests
 
 
-def _canonical(node: Any) -> Any:
+def canonical(node: Any) -> Any:
     """The tree as nested lists, without the empty fields that newer Pythons keep adding."""
     if isinstance(node, list):
-        return [_canonical(item) for item in node if not _is_prose(item)]
+        return [canonical(item) for item in node if not _is_prose(item)]
     if isinstance(node, ast.Constant):
         return ["Constant", ascii(node.value)]
     if isinstance(node, ast.JoinedStr):
         parts = [part for part in node.values if getattr(part, "value", None) != ""]
-        return ["JoinedStr", _canonical(parts)]
+        return ["JoinedStr", canonical(parts)]
     if isinstance(node, ast.AST):
-        fields = [(name, _canonical(value)) for name, value in sorted(ast.iter_fields(node))]
+        fields = [(name, canonical(value)) for name, value in sorted(ast.iter_fields(node))]
         return [type(node).__name__, [field for field in fields if field[1] not in (None, [])]]
     return node
 

@@ -54,6 +54,7 @@ class Kernel(AsyncKernelManager):
         if self.folder:
             options["extra_arguments"].append("--ext=helpers.publish.kernel_hooks")
             env[usage.RUN_FOLDER] = str(self.folder)
+            env["PYTHONPATH"] = f"{self.folder}{os.pathsep}{env['PYTHONPATH']}"  # see file_watch
         await super().start_kernel(**options | {"env": env})
         if self.stopped:
             self.stop(self.stopped)

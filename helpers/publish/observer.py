@@ -1,6 +1,8 @@
 """Follow a run from outside its kernel: what each cell used, and which variables it changed."""
 
 import json
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,16 +10,26 @@ from nbformat import NotebookNode
 
 from helpers import usage
 from helpers.publish.cells import code_cells, measures, names_in, presents, statements_of
+from helpers.publish.credentials import Credentials
 from helpers.publish.kernel_hooks import SHOWN, VARIABLES
-from helpers.publish.staleness.syntax import bound_by, imports_in
+from helpers.publish.reads import UNREAD, reads_in
+from helpers.publish.record_data import Access, prune
+from helpers.publish.staleness import file_watch
+from helpers.publish.staleness.syntax import altered_by, bound_by, imports_in
+
+SECRET = "it seems to hold a password or an access token"
 
 
 class Seen(NamedTuple):
-    """One cell's functions in `helpers`, the variables it changed, and all variables after it."""
+    """One cell's functions in `helpers`, the variables it changed, and all variables after it.
+
+    `logged` is how many bytes the log of loaded files had by then.
+    """
 
     used: set[str]
     changed: set[str]
     variables: dict[str, Any]
+    logged: int
 
 
 class Observer:
@@ -26,6 +38,7 @@ class Observer:
     def __init__(self, source: NotebookNode, folder: Path) -> None:
         self.folder = folder
         self.seen: dict[str, Seen] = {}
+        self.credentials: set[str] = set()  # from the kernel's environment
         self._cell: str | None = None
         self._variables: dict[str, Any] = {}
         self._shown = {n for cell in source.cells if presents(cell) for n in names_in(cell)}
@@ -40,30 +53,65 @@ class Observer:
         try:
             now = json.loads(self._take(VARIABLES))
         except ValueError:  # the kernel was killed
-            now = before
-        self._variables = {name: entry for name, entry in now.items() if not self._is_import(name)}
+            now = {"variables": before, "credentials": []}
+        self.credentials.update(now["credentials"])
+        self._variables = {
+            n: entry for n, entry in now["variables"].items() if not self._is_import(n)
+        }
         names = before.keys() | self._variables.keys()
         changed = {name for name in names if before.get(name) != self._variables.get(name)}
         if self._cell is not None:
-            self.seen[self._cell] = Seen(used, changed, self._variables)
+            logged = (self.folder / file_watch.LOG).stat().st_size
+            self.seen[self._cell] = Seen(used, changed, self._variables, logged)
         self._cell = cell
 
     def used_by(self, cells: list[NotebookNode]) -> set[str]:
         return {name for cell in cells if cell.id in self.seen for name in self.seen[cell.id].used}
 
-    def store_data(self, notebook: NotebookNode) -> None:
-        """Give each measuring cell the variables that it made. A deleted one is None."""
+    def altered_unseen(self, cell: NotebookNode) -> set[str]:
+        """Return the variables that a cell changed, though its statements do not say so."""
+        code = statements_of(cell)
+        changed = self.seen[cell.id].changed if cell.id in self.seen else set()
+        return changed - bound_by(code) - altered_by(code)
+
+    def store_data(
+        self, notebook: NotebookNode, credentials: Credentials, hidden: Collection[str]
+    ) -> None:
+        """Give each measuring cell its variables, with only the values that present cells read.
+
+        A deleted variable is None. Those named in `hidden` are credentials, whatever they hold.
+        """
+        made = list(self._made(notebook))
+        accesses: dict[tuple[str, str], set[Access]] = defaultdict(set)
+        for read in reads_in(made):
+            accesses[read.origin, read.name] |= read.accesses
+        for cell, data in made:
+            stored = {}
+            for name, entry in data.items():
+                kept = entry and _only_read(entry, accesses[cell.id, name])
+                has_value = kept and "value" in kept
+                if has_value and (
+                    name in hidden or credentials.are_in_variable(name, kept["value"])
+                ):
+                    kept = {"left out": SECRET}
+                # As text, since a notebook's JSON would give each number a line of its own.
+                stored[name] = json.dumps(kept)
+            cell.metadata.pop("casebook", None)
+            if stored:
+                cell.metadata.casebook = {"data": stored}
+
+    def _made(self, notebook: NotebookNode) -> Iterator[tuple[NotebookNode, dict[str, Any]]]:
+        """Yield each code cell, with the variables that it made if it measures."""
         overwritten: set[str] = set()  # by a cell whose values the record does not keep
         for cell in code_cells(notebook):
-            cell.metadata.pop("casebook", None)
-            if seen := self.seen.get(cell.id):
-                if not measures(cell):
-                    overwritten |= seen.changed | bound_by(statements_of(cell))
-                elif made := seen.changed | (overwritten & bound_by(statements_of(cell))):
-                    overwritten -= made
-                    data = {name: seen.variables.get(name) for name in sorted(made)}
-                    # As text, since a notebook's JSON would give each number a line of its own.
-                    cell.metadata.casebook = {"data": {n: json.dumps(e) for n, e in data.items()}}
+            seen, data = self.seen.get(cell.id), {}
+            if seen and measures(cell):
+                made = seen.changed | (overwritten & bound_by(statements_of(cell)))
+                overwritten -= made
+                data = {name: seen.variables.get(name) for name in sorted(made)}
+            elif seen:
+                overwritten |= seen.changed | bound_by(statements_of(cell))
+            yield cell, data
 
     def _is_import(self, name: str) -> bool:
         by_star = self._stars and name not in self._assigned
@@ -74,6 +122,16 @@ class Observer:
         text = path.read_text(encoding="utf-8") if path.exists() else ""
         path.unlink(missing_ok=True)
         return text
+
+
+def _only_read(entry: dict[str, Any], accesses: set[Access]) -> dict[str, Any]:
+    """Return the kernel's entry for a variable, without whatever no present cell reads."""
+    if "left out" in entry:
+        return entry
+    if not accesses or "value" not in entry:
+        return {"left out": UNREAD}
+    value, parts = prune(entry["value"], accesses)
+    return {"value": value} if parts == [()] else {"value": value, "parts": parts}
 
 
 def data_of(cell: NotebookNode) -> dict[str, Any]:

@@ -1,17 +1,22 @@
 """A notebook's parameters: their defaults, and values from the command line."""
 
 import ast
+import hmac
 import json
 import math
+import os
+import tempfile
 from collections.abc import Mapping
 from typing import Any
 
 from nbformat import NotebookNode
 
 from helpers.errors import InputError
+from helpers.publish.credentials import MASK, Credentials, credentials_in, is_credential
 from helpers.publish.fingerprint import python_of
-from helpers.publish.project import tags
+from helpers.publish.project import Project, tags
 
+KEY_FILE = ".parameter-key"  # in the folder of generated files, which is never committed
 TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 KINDS = {
     bool: "true or false",
@@ -56,6 +61,45 @@ def assign(
         }
         for case, own in known.items()
     }
+
+
+def credentials_among(parameters: Mapping[str, Any]) -> set[str]:
+    """Return the credentials that were given as parameters, or inside them."""
+    texts = ((name, text) for name, value in parameters.items() for text in _texts(value))
+    return {found for name, text in texts for found in credentials_in({name: text})}
+
+
+def redacted(parameters: Mapping[str, Any], credentials: Credentials) -> dict[str, Any]:
+    """Return each parameter that holds a credential, as a record may show it."""
+    shown = {}
+    for name, value in parameters.items():
+        if any(is_credential(name, text) for text in _texts(value)):
+            shown[name] = MASK
+        elif credentials.masked(str(value)) != str(value):
+            shown[name] = credentials.masked(str(value))
+    return shown
+
+
+def signatures(project: Project, parameters: Mapping[str, Any]) -> dict[str, str]:
+    """Return an HMAC of each value. Its key stays on this machine, so no guess can be checked."""
+    if not parameters:
+        return {}
+    path = project.output / KEY_FILE
+    if not path.exists():
+        project.output.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=project.output, delete=False) as draft:
+            draft.write(os.urandom(32))
+        os.replace(draft.name, path)
+    key = path.read_bytes()
+    return {
+        name: hmac.digest(key, ascii([name, value]).encode(), "sha256").hex()
+        for name, value in parameters.items()
+    }
+
+
+def _texts(value: Any) -> list[str]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [str(item) for item in items if not isinstance(item, bool | None)]
 
 
 def _typed(name: str, text: str, default: Any) -> Any:

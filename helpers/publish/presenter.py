@@ -84,7 +84,7 @@ class Presenter:
         for name, statement in imports:
             self.imports.setdefault(name, []).append(statement)
 
-    def present(self, source: str, names: list[str]) -> str:
+    def present(self, source: str, names: list[str], deleted: list[str]) -> str:
         """Run one cell. The result is its error, or empty."""
         known, failed = self.shell.user_ns, {}
         for name in ["*", *names]:
@@ -95,6 +95,8 @@ class Presenter:
                     exec(statement, known)
             except Exception as error:  # it matters only if the cell really reaches the name
                 failed[name] = f"{type(error).__name__}: {error}"
+        for name in deleted:  # a record has no value for what is only deleted
+            known.setdefault(name, None)
         with redirect_stdout(Stream()):
             result = self.shell.run_cell(source)
         problem = result.error_before_exec or result.error_in_exec
@@ -122,6 +124,7 @@ def work(folder: Path) -> None:
     job = json.loads((folder / JOB).read_bytes())
     (folder / "empty").mkdir()
     os.chdir(folder / "empty")
+    sys.path += job["folders"]  # for the author's own modules
     presenter, cells = Presenter(job), {}
     replay.claims.update(job["claims"])
     replay.environment.update(job["environment"])
@@ -130,7 +133,8 @@ def work(folder: Path) -> None:
         presenter.receive(cell["data"], cell["imports"])
         for claim in cell["reworded"]:
             claim_cards.show_claim(claim)
-        error = presenter.present(cell["source"], cell["names"]) if cell["source"] else ""
+        source = cell["source"]
+        error = presenter.present(source, cell["names"], cell["deleted"]) if source else ""
         cells[cell["id"]] = {"outputs": list(outputs), "error": error}
     widgets = Widget.get_manager_state(drop_defaults=True)["state"]
     text = json.dumps({"cells": cells, "widgets": widgets}, default=_as_text)

@@ -18,15 +18,16 @@ from nbformat import NotebookNode
 from helpers.errors import Failure
 from helpers.performance.exclusive import PRESENTING
 from helpers.publish import widgets
-from helpers.publish.cells import INJECTED, code_cells, measures, names_in, presents, statements_of
+from helpers.publish.cells import code_cells, measures, names_in, presents, statements_of
 from helpers.publish.fingerprint import cell_digest
 from helpers.publish.jupyter_kernel import importing
-from helpers.publish.observer import data_of
 from helpers.publish.presenter import JOB, RESULT
 from helpers.publish.project import Project, tags, write_whole
+from helpers.publish.reads import deleted_by, reads_in
 from helpers.publish.runs import Run, claims_in, is_claim
 from helpers.publish.staleness.definitions import Package
-from helpers.publish.staleness.measured_code import names_of_claim, steps_of
+from helpers.publish.staleness.measured_code import Step, names_of_claim, steps_of
+from helpers.publish.staleness.own_files import OwnFiles
 from helpers.publish.staleness.syntax import within
 from helpers.publish.staleness.wording import claim_calls, reworded
 
@@ -44,32 +45,27 @@ def presented(project: Project, runs: Mapping[str, Run]) -> dict[str, Run]:
     package = Package(project.package)
     with_data = {case: run for case, run in runs.items() if run.has_data}
     sources = {case: project.notebook(case) for case in with_data}
-    twins = {case: _twins(sources[case], run, package) for case, run in with_data.items()}
-    jobs = {case: _job(sources[case], run, twins[case], package) for case, run in with_data.items()}
+    steps = {case: steps_of(source, package) for case, source in sources.items()}
+    jobs = {case: _job(sources[case], run, steps[case], package) for case, run in with_data.items()}
     results = _results(project, jobs)
     return dict(runs) | {
-        case: _joined(project, case, run, twins[case], results[case])
+        case: _joined(project, case, run, run.twins(steps[case]), results[case])
         for case, run in with_data.items()
     }
 
 
-def _twins(source: NotebookNode, run: Run, package: Package) -> dict[str, NotebookNode]:
-    """For the id of each of today's measuring cells, the cell of the run that did its work."""
-    then = {cell.id: cell for cell in run.notebook.cells}
-    pairs = zip(steps_of(source, package), run.facts.basis.steps, strict=True)
-    return {new.cell: then[old.cell] for new, old in pairs if new.whole and old.whole}
-
-
-def _job(
-    source: NotebookNode, run: Run, twins: dict[str, NotebookNode], package: Package
-) -> dict[str, Any]:
-    cells, executed = [], list(code_cells(run.notebook))
-    claim_names = names_of_claim(source)
-    for cell in code_cells(source):
-        data: dict[str, Any] = {}
+def _job(source: NotebookNode, run: Run, steps: list[Step], package: Package) -> dict[str, Any]:
+    cells, twins, claim_names = [], run.twins(steps), names_of_claim(source)
+    with_data = list(run.data_for(source, steps))
+    reads = list(reads_in(with_data))
+    for read in reads:
+        if missing := read.missing():
+            raise Failure(
+                f"{run.facts.case}: the present cell {read.cell} reads {missing}, which is not in "
+                "the record, as no present cell read it then; run the case again"
+            )
+    for cell, data in with_data:
         twin = twins.get(cell.id)
-        while twin and executed and (twin in executed or INJECTED in tags(executed[0])):
-            data |= data_of(executed.pop(0))
         claims = list(_rewordings(twin, cell, claim_names)) if twin else []
         cells.append(
             {
@@ -78,7 +74,8 @@ def _job(
                 "imports": _import_statements(statements_of(cell)) if measures(cell) else [],
                 "reworded": claims,
                 "source": cell.source if presents(cell) else "",
-                "names": sorted(names_in(cell)),
+                "names": sorted(names_in(cell) | {r.name for r in reads if r.cell == cell.id}),
+                "deleted": sorted(deleted_by(cell)) if presents(cell) else [],
             }
         )
     classes = package.classes if any(cell["source"] for cell in cells) else {}
@@ -110,12 +107,13 @@ def _results(project: Project, jobs: dict[str, dict[str, Any]]) -> dict[str, Any
     """Run the jobs. A result is kept, and used again while its job and all code are the same."""
     book = project.package / "shipped"  # in an installed package; no cell imports from it
     files = [p for p in sorted(project.package.rglob("[!.]*.py")) if not p.is_relative_to(book)]
-    code = hashlib.sha256(b"".join(path.read_bytes() for path in files))
+    own = OwnFiles(project)
+    code = hashlib.sha256(b"".join(path.read_bytes() for path in [*files, *own.modules]))
     for name in ("matplotlib", "ipywidgets", "torch", "numpy", "pygments"):
         code.update(importlib.metadata.version(name).encode())
     results, todo, cache = {}, {}, project.output / "presented"
     for case, job in jobs.items():
-        text = json.dumps(job).encode()
+        text = json.dumps(job | {"folders": list(map(str, own.folders))}).encode()
         kept = cache / case / f"{hashlib.sha256(code.digest() + text).hexdigest()[:32]}.json"
         try:
             results[case] = json.loads(kept.read_bytes())

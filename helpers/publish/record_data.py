@@ -1,38 +1,44 @@
 """A notebook's variables as JSON, and back. Nothing in the JSON is ever executed."""
 
+import ast
 import base64
 import dataclasses
 import math
 import sys
-from collections import Counter, namedtuple
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict, namedtuple
+from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+Access = tuple[str, ...]  # `run["loss"].mean` is ("['loss']", ".mean"), and `run` alone is ()
 
 
 class NotData(ValueError):
     """A value cannot go in a record. The message says why."""
 
 
-def encode(value: Any, limit: int, is_secret: Callable[[str], bool] = lambda _: False) -> Any:
+class TooLarge(NotData):
+    """A value is over the limit."""
+
+
+def encode(value: Any, limit: int) -> Any:
     """The value as strict JSON of about `limit` bytes at most. Tensors move to the CPU."""
     try:
-        return _Encoder(limit, is_secret).encode(value)
+        return _Encoder(limit).encode(value)
     except RecursionError:
         raise NotData("it contains itself") from None
 
 
 class _Encoder:
-    def __init__(self, limit: int, is_secret: Callable[[str], bool]) -> None:
-        self.is_secret = is_secret
+    def __init__(self, limit: int) -> None:
         self.limit = self.left = limit
 
     def spend(self, size: int) -> None:
         self.left -= size
         if self.left < 0:
-            raise NotData(f"it is larger than {self.limit:,} bytes")
+            raise TooLarge(f"it is larger than {self.limit:,} bytes")
 
     def encode(self, value: Any) -> Any:
         self.spend(8)
@@ -49,8 +55,6 @@ class _Encoder:
             return float(value) if math.isfinite(value) else {"float": str(value)}
         if isinstance(value, str):
             self.spend(len(value))
-            if self.is_secret(value):
-                raise NotData("it seems to hold a password or an access token")
             return str(value)
         if isinstance(value, bytes):
             return {"bytes": self._text(value)}
@@ -109,6 +113,55 @@ def _fields_of(value: Any) -> list[str] | None:
         return list(vars(value))
     fields = getattr(type(value), "_fields", None) if isinstance(value, tuple) else None
     return None if fields is None else list(fields)
+
+
+def prune(stored: Any, accesses: Collection[Access]) -> tuple[Any, list[Access]]:
+    """Return an encoded value with only what these accesses reach, and the parts that are whole.
+
+    A dict loses its other entries, and another item or field becomes None. A method or a property
+    may read anything, so its owner stays whole.
+    """
+    if () in accesses:
+        return stored, [()]
+    wanted: dict[str, set[Access]] = defaultdict(set)
+    for first, *rest in accesses:
+        wanted[first].add(tuple(rest))
+    keys = {step: ast.literal_eval(step[1:-1]) for step in wanted if step.startswith("[")}
+    parts: list[Access] = []
+
+    def kept(item: Any, steps: list[str]) -> Any:
+        if not steps:
+            return None
+        item, inner = prune(item, {rest for step in steps for rest in wanted[step]})
+        parts.extend((step, *rest) for step in steps for rest in inner)
+        return item
+
+    match stored:
+        case {"dict": pairs} if len(keys) == len(wanted) and all(_is_plain(k) for k, _ in pairs):
+            steps = {step: encode(key, sys.maxsize) for step, key in keys.items()}
+            found = [(key, item, [s for s in steps if steps[s] == key]) for key, item in pairs]
+            pruned: Any = {"dict": [[key, kept(item, at)] for key, item, at in found if at]}
+        case {"fields": pairs} if wanted.keys() <= {f".{name}" for name, _ in pairs}:
+            fields = [[n, kept(item, [s for s in wanted if s == f".{n}"])] for n, item in pairs]
+            pruned = stored | {"fields": fields}
+        case list(items) | {"tuple": items} if len(keys) == len(wanted):
+            places = [(n, n - len(items)) for n in range(len(items))]
+            items = [
+                kept(item, [step for step, key in keys.items() if key in place])
+                for item, place in zip(items, places, strict=True)
+            ]
+            pruned = items if isinstance(stored, list) else {"tuple": items}
+        case _:
+            return stored, [()]
+    absent = wanted.keys() - {part[0] for part in parts}  # that it is absent is known too
+    return pruned, sorted([*parts, *((step,) for step in absent)])
+
+
+def _is_plain(key: Any) -> bool:
+    """Return whether an encoded key is equal to a literal only if their encodings are."""
+    if isinstance(key, dict):
+        return "tuple" in key and all(map(_is_plain, key["tuple"]))
+    return True
 
 
 def decode(stored: Any, find_class: Callable[[str, str], type | None]) -> Any:

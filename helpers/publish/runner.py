@@ -1,6 +1,7 @@
 """Execute one notebook with papermill, and keep what happened."""
 
 import logging
+import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping
@@ -17,16 +18,21 @@ from papermill.engines import NBClientEngine, papermill_engines
 from helpers import machine
 from helpers.claim_status import NEWS, status_of
 from helpers.publish.cells import INJECTED, code_cells, measures, presents
+from helpers.publish.credentials import Credentials, credentials_in
 from helpers.publish.jupyter_kernel import Kernel, guarded_kernel
 from helpers.publish.learners import forgive_work, is_forgiven
 from helpers.publish.observer import Observer, data_of
+from helpers.publish.parameters import credentials_among, redacted, signatures
 from helpers.publish.project import Project, read_notebook, tags, write_notebook
 from helpers.publish.rerun import take_repeats, with_repeats
-from helpers.publish.runs import FORMAT, Run, claims_in
-from helpers.publish.scrub import scrub
-from helpers.publish.staleness.basis import basis_of
+from helpers.publish.runs import FORMAT, Run, claims_in, contents_of
+from helpers.publish.scrub import mask_credentials, scrub
+from helpers.publish.staleness.basis import altering_cells, basis_of
 from helpers.publish.staleness.definitions import Package
+from helpers.publish.staleness.loaded_files import loaded_files, watch_files
 from helpers.publish.staleness.measured_code import steps_of
+from helpers.publish.staleness.own_code import own_code_of, uses_of_helpers
+from helpers.publish.staleness.own_files import OwnFiles
 from helpers.publish.turns import Turn, Turns
 from helpers.publish.widgets import keep_widgets, state_of
 
@@ -72,6 +78,7 @@ def run_case(
     """
     source, parameters = _blank(project.notebook(case)), dict(parameters or {})
     package = Package(project.package)  # as it is now, whatever is edited during the run
+    own, steps = OwnFiles(project), steps_of(source, package)
     date = datetime.now(UTC).isoformat(timespec="seconds")
     planned = with_repeats(source, bool(parameters)) if rerun else source
     ids = [cell.id for cell in code_cells(planned)]
@@ -85,6 +92,7 @@ def run_case(
             progress(f"{case}: {turn.seconds():4.0f} s  cell {place} {name}")
 
     with tempfile.TemporaryDirectory() as folder:
+        watch_files(own, Path(folder))
         observer, turn = Observer(source, Path(folder)), Turn(turns, Path(folder))
         guard = guarded_kernel(project.package, timeout, Path(folder), turn.seconds)
         with turn.taken(), guard as kernel:
@@ -94,14 +102,25 @@ def run_case(
             environment = kernel.evaluate("__import__('helpers.machine').machine.snapshot()")
             # The kernel is about to be killed, so its temporary folders must go now.
             kernel.evaluate("__import__('weakref').finalize._exitfunc()")
+        # What is loaded after the last step, by an exercise say, is behind no measurement.
+        last = observer.seen.get(steps[-1].cell) if steps else None
+        loaded = loaded_files(own, Path(folder), last.logged if last else None)
+        own_code = own_code_of(own, loaded.files, loaded.generated, source, steps)
+        own_uses = uses_of_helpers(loaded.files, package)
+    credentials = _credentials(source, parameters, observer)
+    hidden = redacted(parameters, credentials)
+    mask_credentials(notebook, credentials, parameters | hidden)
     if kernel.stopped:
         crash = f"{kernel.stopped} after {seconds:.0f} s"
     differs = take_repeats(notebook, observer)
     problem = _problem(notebook, "" if differs and _finished(notebook) else crash)
     problem = problem or differs or unsound_claim(notebook, pinned or {})
-    observer.store_data(notebook)
+    observer.store_data(notebook, credentials, hidden)
     keep_widgets(notebook, state_of(notebook))
-    used = [observer.used_by(list(filter(kind, notebook.cells))) for kind in (measures, presents)]
+    measured = observer.used_by(list(filter(measures, notebook.cells))) | loaded.unwatched
+    presented = observer.used_by(list(filter(presents, notebook.cells)))
+    basis = basis_of(steps, package, measured, presented, own_uses)
+    basis["altering"] = altering_cells(source, steps, observer.altered_unseen)
     notebook.metadata.casebook = {
         "format": FORMAT,
         "case": case,
@@ -109,14 +128,26 @@ def run_case(
         "problem": problem,
         "date": date,
         "seconds": seconds,
-        "parameters": parameters,
+        "parameters": parameters | hidden,
+        "hidden_parameters": signatures(project, {name: parameters[name] for name in hidden}),
         "environment": environment or machine.installation(),
         "cells_with_data": [cell.id for cell in code_cells(notebook) if data_of(cell)],
-        "basis": basis_of(steps_of(source, package), package, *used),
+        "contents": contents_of(notebook),
+        "basis": basis,
+        "own_code": own_code,
     }
     scrub(notebook, project.root, parameters.values())
     write_notebook(notebook, out / f"{case}.ipynb")
     return Run(notebook)
+
+
+def _credentials(
+    source: NotebookNode, parameters: Mapping[str, Any], observer: Observer
+) -> Credentials:
+    """Return the run's credentials. A word that the notebook itself spells out is no secret."""
+    known = credentials_in(os.environ) | observer.credentials | credentials_among(parameters)
+    text = "\n".join(cell.source for cell in source.cells)
+    return Credentials(value for value in known if not (value.isalpha() and value in text))
 
 
 def _blank(notebook: NotebookNode) -> NotebookNode:

@@ -1,15 +1,48 @@
-"""Take one machine's paths out of an executed notebook."""
+"""Take credentials, and one machine's paths, out of an executed notebook."""
 
+import base64
 import re
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from nbformat import NotebookNode
 
+from helpers.publish.cells import INJECTED, code_cells
+from helpers.publish.credentials import Credentials
 from helpers.publish.project import tags
+from helpers.publish.widgets import state_of
+
+
+def mask_credentials(
+    notebook: NotebookNode, credentials: Credentials, parameters: Mapping[str, Any]
+) -> None:
+    """Mask credentials in outputs and widgets, and put `parameters` in papermill's cell."""
+
+    def mask(holder: dict[str, Any], keys: Iterable[str]) -> None:
+        holder.update({key: credentials.masked(holder[key]) for key in keys if key in holder})
+
+    for cell in code_cells(notebook):
+        if INJECTED in tags(cell):
+            lines = [f"{name} = {value!r}" for name, value in parameters.items()]
+            cell.source = "\n".join(["# Parameters", *lines, ""])
+        for output in cell.outputs:
+            mask(output, ["text", "evalue", "traceback"])
+            data, metadata = output.get("data", {}), output.get("metadata", {})
+            mask(data, [kind for kind in data if kind not in ("image/png", "image/jpeg")])
+            mask(metadata, metadata.keys() - {"casebook"})
+            claim = metadata.get("casebook", {}).get("claim", {})
+            mask(claim, ["sentence", "value", "unit", "condition", "needs"])
+    for model in state_of(notebook).values():
+        state = model["state"]
+        mask(state, [key for key in state if not key.startswith(("_model", "_view"))])
+        if model["model_name"] == "PasswordModel":
+            state["value"] = ""
+        for buffer in model.get("buffers", []):
+            if credentials.are_in_bytes(base64.b64decode(buffer["data"])):
+                buffer["data"] = ""
 
 
 def scrub(notebook: NotebookNode, root: Path, parameters: Iterable[Any]) -> None:
@@ -40,5 +73,5 @@ def scrub(notebook: NotebookNode, root: Path, parameters: Iterable[Any]) -> None
             cell.outputs = clean(cell.outputs)
         if "casebook" in cell.metadata:
             cell.metadata.casebook = clean(cell.metadata.casebook)
-        if "injected-parameters" in tags(cell):
+        if INJECTED in tags(cell):
             cell.source = clean(cell.source)

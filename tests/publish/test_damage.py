@@ -9,7 +9,7 @@ import pytest
 from helpers.cli import main
 from helpers.publish.pages import page
 from helpers.publish.project import Project
-from helpers.publish.runs import CLAIM_FIELDS, Run
+from helpers.publish.runs import CLAIM_FIELDS, Run, contents_of, is_claim
 
 ROOT = Path(__file__).parents[2]
 RECORD, SOURCE = Path("book/recorded/primer.ipynb"), Path("notebooks/primer.ipynb")
@@ -24,6 +24,8 @@ def primer(tmp_path, monkeypatch):
     # The record's own cells are the notebook, so these tests hold even while the real one is stale.
     edit(RECORD, lambda data: None, to=SOURCE)
     monkeypatch.setattr("helpers.publish.runs.changed_helpers", lambda *_: [])
+    contents = contents_of(Run.read(RECORD).notebook)
+    edit(RECORD, lambda data: data["metadata"]["casebook"].update(contents=contents))
 
 
 def edit(path, change, to=None):
@@ -50,7 +52,44 @@ def cleared(keep_counts, only=None):
     return clear
 
 
+def without_outputs(is_lost):
+    """Take away the first output that `is_lost` picks, in a cell that has others."""
+
+    def lose(data):
+        lists = (cell["outputs"] for cell in data["cells"] if cell.get("outputs", [])[1:])
+        outputs, lost = next((some, one) for some in lists for one in some if is_lost(one))
+        outputs.remove(lost)
+
+    return lose
+
+
+def without_output_metadata(data):
+    for output in (output for cell in data["cells"] for output in cell.get("outputs", [])):
+        output.get("metadata", {}).clear()
+
+
+def in_an_older_record(damage):
+    def both(data):
+        del data["metadata"]["casebook"]["contents"]
+        damage(data)
+
+    return both
+
+
+LOSSES = [
+    (without_output_metadata, "has lost the claim"),
+    (lambda d: a_claim(d).clear(), "has lost the claim"),
+    (without_outputs(is_claim), "has lost the claim"),
+    (lambda d: with_data(d)["casebook"].clear(), "has lost its data"),
+]
 DAMAGES = [
+    *LOSSES,
+    *((in_an_older_record(damage), message) for damage, message in LOSSES),
+    (without_outputs(lambda o: "data" in o and not is_claim(o)), "has lost text/"),
+    (lambda d: with_data(d)["casebook"]["data"].pop("seed"), "has lost the variable seed"),
+    (lambda d: d["metadata"].pop("widgets"), "has lost a widget"),
+    (lambda d: d["cells"].remove([c for c in d["cells"] if "outputs" in c][-1]), "is missing"),
+    (lambda d: d["metadata"]["casebook"].update(own_code={}), "valid 'own_code'"),
     (cleared(False), "outputs cleared"),
     (cleared(True), "outputs cleared"),
     (lambda d: with_data(d).pop("casebook"), "has lost its data"),

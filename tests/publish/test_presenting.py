@@ -13,13 +13,13 @@ TOKEN = "an-access-token-1234"
 CELLS = dict(
     measure="import os, numpy as np\nopen('measured', 'a').write('x')\n"
     "from helpers.performance.timing import Timing, seconds\n"
-    "times, unshown = {(1, 'a'): Timing(2.0, 1.0, 3.0)}, np.arange(3.0)\n"
-    "model, huge, stage = object(), np.zeros(10**6), 'early'\n"
+    "times, numbers = {(1, 'a'): Timing(2.0, 1.0, 3.0)}, np.arange(3.0)\n"
+    "model, huge, stage, unshown = object(), np.zeros(10**6), 'early', np.ones(10**5)\n"
     "token, path = os.environ['MY_TOKEN'], os.getcwd() + '/file'\n"
     "for n in (1, 2):\n    claim(f'inline-{n}', f'Number {n} is old.', n * size, at_most(99))",
     present="print(stage, times[1, 'a'])\nclaim('shown', 'Old words.', size, at_most(99))",
-    later="stage = 'late'",
-    present_later="print(stage)",
+    later="stage, config = 'late', {'lr': 0.5, 'note': 'private'}",
+    present_later="print(stage, len(numbers), len(path), len(token), huge.sum(), config['lr'])",
 )
 
 
@@ -52,8 +52,8 @@ def test_todays_cells_show_the_data_as_it_stood_and_claims_take_todays_words(boo
         measure=CELLS["measure"].replace("Number {n} is old.", "New: {n}"),
         present=CELLS["present"].replace("'Old words.'", "f'New {stage} words.'"),
         present_later="import ipywidgets, matplotlib.pyplot as plt\n"
-        "print(stage, unshown.sum(), path)\n"
-        "plt.plot(unshown)\nplt.show()\nipywidgets.IntSlider(size)",
+        "print(stage, numbers.sum(), path)\n"
+        "plt.plot(numbers)\nplt.show()\nipywidgets.IntSlider(size)",
     )
     assert text_of(outputs["present"]) == "early 2000 ms (1000 to 3000)\n"
     assert text_of(outputs["present_later"]) == "late 3.0 ./file\n"
@@ -72,7 +72,7 @@ def test_todays_cells_show_the_data_as_it_stood_and_claims_take_todays_words(boo
     ("code", "message"),
     [
         ("print(model)", "model, which is not in the record: a value of type object is not data"),
-        ("print(huge)", "huge, which is not in the record: it is larger than 100,000 bytes"),
+        ("print(huge)", "huge, which is not in the record: it is larger than 4,000,000 bytes"),
         ("print(token)", "it seems to hold a password or an access token"),
         ("print(nothing)", "no measuring cell before it sets that name"),
         ("open('measured').read()", "FileNotFoundError"),
@@ -83,6 +83,33 @@ def test_todays_cells_show_the_data_as_it_stood_and_claims_take_todays_words(boo
 def test_a_cell_that_reaches_for_anything_else_fails(book, code, message):
     with pytest.raises(Failure, match=message):
         shown_with(book, present_later=code)
+
+
+@pytest.mark.parametrize("read", ["unshown", "label", "config", "config['note']", "times[2]"])
+def test_a_cell_that_now_reads_what_was_not_kept_asks_for_a_new_run(book, read):
+    book.case("one", **CELLS | {"present_later": f"print({read})"})
+    project = Project(book.root, book.root / "_build")
+    run = Run.find(project.runs, "one")
+    said = f"cell present_later now reads {read}, which was not kept; run it again"
+    assert run.changes(project, "one").cell == said
+    with pytest.raises(Failure, match="run the case again"):
+        presented(project, {"one": run})
+
+
+def test_a_cell_can_delete_what_was_not_kept_and_call_an_earlier_cells_function(book):
+    _, outputs = shown_with(
+        book,
+        present=CELLS["present"] + "\ndef rate():\n    return config['lr']",
+        present_later="del unshown\nprint(rate())",
+    )
+    assert text_of(outputs["present_later"]) == "0.5\n"
+
+
+def test_a_figure_follows_an_edit_of_the_authors_own_module(book):
+    for label in ("old", "newer"):
+        book.write("src/labels.py", f"TITLE = {label!r}\n")
+        _, outputs = shown_with(book, present_later="import labels\nprint(labels.TITLE)")
+        assert text_of(outputs["present_later"]) == f"{label}\n"
 
 
 def test_a_record_is_strict_json_and_holds_no_secret(book):

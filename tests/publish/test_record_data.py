@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import compare
-from helpers.publish.record_data import NotData, decode, encode
+from helpers.publish.record_data import NotData, decode, encode, prune
 
 ATOMS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
 KEYS = st.recursive(ATOMS, lambda inner: st.tuples(inner, inner), max_leaves=3)
@@ -70,6 +70,30 @@ def test_what_is_not_data_is_refused_quickly_and_left_as_it_was():
         with pytest.raises(NotData):
             encode([value], 10**6)
     assert list(numbers) == [0, 1, 2]
+
+
+Point = namedtuple("Point", "x y")
+
+
+@pytest.mark.parametrize(
+    ("value", "accesses", "kept"),
+    [
+        ({"a": 1, "b": 2}, [("['a']",)], {"a": 1}),
+        ({"a": 1}, [("['absent']",)], {}),
+        ({(1, "a"): 1, (2, "a"): 2}, [("[(1, 'a')]",)], {(1, "a"): 1}),
+        ({1.0: "x", 2: "y"}, [("[1]",)], {1.0: "x"}),
+        ({np.int64(1): "x", 2: "y"}, [("[1]",)], {np.int64(1): "x", 2: "y"}),
+        ({"a": 1, "b": 2}, [("['a']",), (".items",)], {"a": 1, "b": 2}),
+        ([1, (2, 3), 4], [("[-1]",), ("[1]", "[0]")], [None, (2, None), 4]),
+        ([{"a": 1, "b": 2, "c": 3}], [("[0]", "['a']"), ("[-1]", "['b']")], [{"a": 1, "b": 2}]),
+        (Point({"a": 1, "b": 2}, 3), [(".x", "['a']")], Point({"a": 1}, None)),
+        (Point(1, 2), [(".x",), ("._asdict",)], Point(1, 2)),
+    ],
+)
+def test_pruning_keeps_what_is_read_and_nothing_else(value, accesses, kept):
+    stored, parts = prune(json.loads(json.dumps(encode(value, 10**6))), accesses)
+    assert decode(stored, lambda *_: None) == kept
+    assert all(any(access[: len(part)] == part for part in parts) for access in accesses)
 
 
 def test_a_tuple_that_answers_to_any_attribute_is_not_followed_for_ever():

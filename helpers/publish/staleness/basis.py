@@ -1,12 +1,16 @@
 """A run's basis: digests of the notebook's steps, and of the parts of `helpers` that they used."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from nbformat import NotebookNode
+
 from helpers.aliases import home_of
+from helpers.publish.cells import code_cells, measures
+from helpers.publish.fingerprint import cell_digest
 from helpers.publish.staleness.definitions import Definition, Package
 from helpers.publish.staleness.measured_code import Step
-from helpers.publish.staleness.syntax import is_compiled
+from helpers.publish.staleness.syntax import Use, is_compiled
 from helpers.usage import MODULE, WHOLE
 
 # These only show results, or run the notebook. No measurement rests on them.
@@ -26,13 +30,22 @@ Basis = Mapping[str, Any]
 
 
 def basis_of(
-    steps: list[Step], package: Package, measured: Collection[str], presented: Collection[str]
+    steps: list[Step],
+    package: Package,
+    measured: Collection[str],
+    presented: Collection[str],
+    own_uses: Iterable[Use] = (),
 ) -> dict[str, Any]:
-    """`measured` and `presented` are the functions that ran in each kind of cell."""
+    """Return the digests of the steps, and of what they used in `helpers`.
+
+    `measured` and `presented` are the functions that ran in each kind of cell. `own_uses` is what
+    the author's own files mention.
+    """
     ran = {*measured, *presented}
     whole = [id.removesuffix(WHOLE) for id in measured if id.endswith(WHOLE)]
     todo = [f"{m}{name}" for m in whole for name in _names_in(package, m[:-1])] + list(measured)
     todo += [id for step in steps for id in _needed(step.reading.uses, package, ran, True)]
+    todo += _needed(own_uses, package, ran, True)
     used: dict[str, Definition] = {}
     while todo:
         while todo:
@@ -56,11 +69,29 @@ def basis_of(
     }
 
 
-def changed_cell(basis: Basis, steps: list[Step]) -> str | None:
+def altering_cells(
+    source: NotebookNode, steps: list[Step], altered: Callable[[NotebookNode], set[str]]
+) -> dict[str, str]:
+    """Return the digest of each other cell that was seen to alter a variable which a step reads.
+
+    `shuffle(rows)` does not say that it changes `rows`, so all of such a cell counts.
+    """
+    found, read = {}, set[str]()
+    for cell in reversed(list(code_cells(source))):
+        for step in (step for step in steps if step.cell == cell.id):
+            read |= step.reading.now | step.reading.later
+        if not measures(cell) and altered(cell) & read:
+            found[cell.id] = cell_digest(cell)
+    return found
+
+
+def changed_cell(basis: Basis, steps: list[Step], source: NotebookNode) -> str | None:
     """How the notebook's own measuring code differs from the run's, if it does."""
     then = [(step["cell"], step["code"]) for step in basis["steps"]]
     now = [(step.cell, step.reading.digest) for step in steps]
-    return difference(then, now)
+    digests = {cell_digest(cell) for cell in code_cells(source)} if basis.get("altering") else set()
+    edited = (id for id, code in basis.get("altering", {}).items() if code not in digests)
+    return difference(then, now) or next((f"cell {id} has changed" for id in edited), None)
 
 
 def difference(then: list[tuple[str, str]], now: list[tuple[str, str]]) -> str | None:
