@@ -8,7 +8,7 @@ from torch import Tensor
 
 from helpers.checkpoints.dumps import Dump
 from helpers.errors import InputError
-from helpers.numerics.comparison import Comparison, compare
+from helpers.numerics.comparison import PIECE, Comparison, compare
 from helpers.numerics.report import counted
 from helpers.numerics.tolerance import gap_between, nans_in
 
@@ -32,6 +32,7 @@ def differences(a: Dump, b: Dump, tolerance: float | None = None) -> Iterator[Di
     """A result for each key of either dump. `b` is the expected one.
 
     Values within a relative error of `tolerance` are "close", unless a row or a value stands out.
+    Integers, such as token ids and packed codes, must be equal.
     A tensor with no name, as in a .npy file, is paired with the other dump's only tensor.
     """
     if len(a.keys) == len(b.keys) == 1 and "" in (*a.keys, *b.keys):
@@ -67,7 +68,8 @@ def _of(key: str, a: Tensor, b: Tensor, tolerance: float | None) -> Difference:
     if a.dtype != b.dtype:
         detail += f" ({a.dtype} against {b.dtype})".replace("torch.", "")
     status = "equal" if numbers.equal else "differs"
-    if not numbers.equal and tolerance is not None:
+    can_round = a.is_floating_point() or b.is_floating_point()
+    if not numbers.equal and tolerance is not None and can_round:
         gap = gap_between(a, b)
         status = "close" if gap.error <= tolerance else "differs"
         detail += (
@@ -76,6 +78,11 @@ def _of(key: str, a: Tensor, b: Tensor, tolerance: float | None) -> Difference:
             else ""
         )
     if status != "differs" and (nans := nans_in(b)):
-        status = "nan" if nans == b.numel() else status
+        status = status if _has_a_number(b) else "nan"
         detail += f"; {counted(nans, 'value')} NaN in both"
     return Difference(key, status, detail, numbers)
+
+
+def _has_a_number(values: Tensor) -> bool:
+    """Return whether any value is finite and not zero, which is what fills an unused cache."""
+    return any(piece.double().nan_to_num(0, 0, 0).any() for piece in values.flatten().split(PIECE))

@@ -185,3 +185,16 @@ def test_nan_in_both_files_is_said_and_nothing_else_does_not_pass(compare):
     torch.save({"none": torch.ones(0)}, "none")
     assert [compare(name, name)[0] for name in ("some", "all", "none")] == [0, 1, 2]
     assert "1 value NaN in both" in compare("some", "some")[1]
+
+
+@pytest.mark.parametrize("rest", [0.0, torch.inf, complex(torch.nan, 0)])
+def test_nan_beside_padding_or_infinity_does_not_pass_either(compare, rest):
+    torch.save({"cache": torch.tensor([torch.nan, rest]), "w": torch.ones(2)}, "a")
+    status, out, _ = compare("a", "a", "--json")
+    assert status == 1 and json.loads(out)["keys"]["cache"]["status"] == "nan"
+
+
+def test_a_tolerance_does_not_excuse_other_token_ids(compare):
+    for name, last in [("a", 50_000), ("b", 50_001)]:
+        torch.save({"ids": torch.tensor([40_000, last])}, name)
+    assert compare("a", "b", "--tolerance", "0.01")[0] == 1
