@@ -6,16 +6,27 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
+from helpers.checkpoints.adapters import CONV1D_MODELS
 from helpers.checkpoints.audit_report import SHOWN, Audit, Finding
+from helpers.checkpoints.completeness import against_model
 from helpers.checkpoints.declared import read_rules
-from helpers.checkpoints.formats import PLAIN, Problem, Stored, identify
-from helpers.checkpoints.inventory import NUMBERED, broken_promises, rival_weights, unread_files
+from helpers.checkpoints.formats import PLAIN, Problem, Stored, holds_codes, identify
+from helpers.checkpoints.inventory import (
+    NUMBERED,
+    broken_promises,
+    module_of,
+    rival_weights,
+    unread_files,
+)
+from helpers.checkpoints.non_finite import count_non_finite
 from helpers.checkpoints.reader import Checkpoint
 from helpers.checkpoints.roles import EXPERTS, group_by_module
 from helpers.checkpoints.rule import Rule
-from helpers.checkpoints.scales import bad_values
+from helpers.checkpoints.scales import bad_values, live_scales
 from helpers.checkpoints.shards import Entry
+from helpers.checkpoints.unpacked_shapes import Unpacked, unpacked, weight_name
 from helpers.checkpoints.weights import multiplier
+from helpers.numerics.report import counted
 
 __all__ = ["FUSED", "MAYBE_NOT_LINEAR", "NUMBERED", "SHOWN", "Audit", "Finding", "audit"]
 
@@ -30,13 +41,15 @@ FUSED = {
 MAYBE_NOT_LINEAR = re.compile(
     r"(embed\w*|emb|wte|wpe|shared|gate|router(\.layer)?|attention_bias|_proj\.\w+_(in|out)put)$"
 )
-CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")  # their c_attn, c_fc and c_proj are not Linear
 NEVER_PACKED = (*PLAIN, "I64", "BOOL", "C64")
 Whole = Mapping[str, tuple[Stored, Rule]]
 
 
 def audit(folder: str | os.PathLike[str]) -> Audit:
-    """Examine a checkpoint from its headers, configs and scales. No weight is decoded."""
+    """Check a checkpoint's files, formats, names, shapes and values against its config.
+
+    Every float is read once, a piece at a time. No weight is decoded.
+    """
     checkpoint = Checkpoint(folder)
     findings = [*rival_weights(checkpoint), *broken_promises(checkpoint)]
     rules, entries = read_rules(checkpoint), checkpoint.entries
@@ -44,12 +57,18 @@ def audit(folder: str | os.PathLike[str]) -> Audit:
     formats: dict[str, str] = {}
     whole: dict[str, tuple[Stored, Rule]] = {}
     others = dict(entries)
+    # A tensor that the index promises in vain is a finding already, so it counts as present.
+    tensors = {n: Unpacked(entries[n].shape if n in entries else None) for n in checkpoint}
     for module, names in sorted(group_by_module(checkpoint).items()):
         rule = rules(module)
         if conv1d and ".c_" in module and rule.source == "config.json":  # ModelOpt converts them
             rule = rule.or_plain()
         stored = identify({role: others.pop(n) for role, n in names.items() if n in others}, rule)
         formats[module] = stored.format
+        for name in names.values():
+            tensors.pop(name, None)
+        weight = weight_name(module, names.get("weight") or next(iter(names.values())))
+        tensors[weight] = unpacked(module, stored, entries)
         if len(stored.parts) == len(names):  # otherwise the missing tensor is the one finding
             whole[module] = stored, rule
             problems = [
@@ -63,14 +82,17 @@ def audit(folder: str | os.PathLike[str]) -> Audit:
         del others[name]
     findings += [*_lacking_input_scales(whole), *_fused_scales(whole)]
     if any(rule.formats != ("plain",) for _, rule in whole.values()):
-        findings += _cache_scales(others)
+        findings += _other_scales(others)
+    known = {(finding.module, finding.code) for finding in findings}
+    findings += [f for f in _non_finite(entries, whole) if (f.module, f.code) not in known]
+    misfits, skipped = against_model(checkpoint, tensors)
     return Audit(
         dict(sorted(formats.items())),
-        tuple(findings),
+        (*findings, *misfits),
         len(entries),
         {name: PLAIN.get(e.dtype, e.dtype.lower()) for name, e in sorted(others.items())},
         tuple(unread_files(checkpoint)),
-        tuple(_skipped(whole)),
+        (*_skipped(whole), *skipped),
     )
 
 
@@ -133,12 +155,27 @@ def _lacking_input_scales(modules: Whole) -> Iterator[Finding]:
             yield Finding(name, "missing-scale", "it has no input scale, though its peers do")
 
 
-def _cache_scales(tensors: Mapping[str, Entry]) -> Iterator[Finding]:
-    """compressed-tensors hangs the KV cache's scales on attention itself, which has no weight."""
+def _other_scales(tensors: Mapping[str, Entry]) -> Iterator[Finding]:
+    """Yield what is wrong with AWQ's scales, and with the KV cache's where attention holds them."""
     for name, entry in tensors.items():
         module, _, role = name.rpartition(".")
-        if role in ("k_scale", "v_scale"):
-            yield from (Finding(module, *p) for p in bad_values(Stored("fp32", {role: entry})))
+        if role in ("k_scale", "v_scale", "pre_quant_scale"):
+            problems = bad_values(Stored("fp32", {"k_scale": entry}))
+            yield from (Finding(module, *problem) for problem in problems)
+
+
+def _non_finite(entries: Mapping[str, Entry], modules: Whole) -> Iterator[Finding]:
+    """Yield each tensor with NaN or infinity, except packed bits and scales already examined."""
+    passed: set[str] = set()
+    for stored, rule in modules.values():
+        passed.update(entry.name for entry in live_scales(stored, rule.unpacked))
+        if holds_codes(stored, rule):
+            passed.add(stored.parts["weight"].name)
+    for name in sorted(entries.keys() - passed, key=lambda n: (entries[n].path, entries[n].start)):
+        counts = zip(count_non_finite(entries[name]), ("NaN", "infinite value"), strict=True)
+        if found := " and ".join(counted(count, kind) for count, kind in counts if count):
+            code = "non-finite-scale" if "scale" in name.rpartition(".")[2] else "non-finite-weight"
+            yield Finding(module_of(name), code, f"{name} has {found}")
 
 
 def _fused_scales(modules: Whole) -> Iterator[Finding]:

@@ -44,8 +44,11 @@ class Audit:
 
     @property
     def ok(self) -> bool:
-        """No finding, and something was examined."""
+        """No finding, and something was examined. The audit is falsy otherwise."""
         return self.examined > 0 and not self.findings
+
+    def __bool__(self) -> bool:
+        return self.ok
 
     def __repr__(self) -> str:
         lines = _table(self.modules)

@@ -25,6 +25,7 @@ __all__ = [
     "Problem",
     "Stored",
     "group_by_module",
+    "holds_codes",
     "identify",
     "packed_shape",
     "role_of",
@@ -60,6 +61,12 @@ def identify(parts: Mapping[str, Entry], rule: Rule) -> Stored:
     if stored.format == "unknown" or (foreign and stored.problems):
         return _undecoded(parts, rule)
     return stored
+
+
+def holds_codes(stored: Stored, rule: Rule) -> bool:
+    """Return whether the weight's dtype is a wide float that only carries packed bits."""
+    weight = stored.parts.get("weight")
+    return weight is not None and weight.dtype in PLAIN and _is_opaque(stored.parts, rule)
 
 
 def _is_opaque(parts: Mapping[str, Entry], rule: Rule) -> bool:

@@ -11,7 +11,9 @@ from helpers.checkpoints.weight_files import INDEX, SINGLE, named_by, read_index
 from helpers.errors import InputError
 
 
-def open_checkpoint(source: str, wanted: Callable[[str], object]) -> Checkpoint:
+def open_checkpoint(
+    source: str, wanted: Callable[[str], object], revision: str | None = None
+) -> Checkpoint:
     """A local checkpoint, or a hub id's config and the shards with a `wanted` tensor name."""
     if Path(source).expanduser().exists():
         return Checkpoint(source)
@@ -20,7 +22,7 @@ def open_checkpoint(source: str, wanted: Callable[[str], object]) -> Checkpoint:
     from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 
     try:
-        folder = _fetch(source, wanted)
+        folder = _fetch(source, wanted, revision)
     except InputError:
         raise
     except GatedRepoError as error:
@@ -37,11 +39,11 @@ def open_checkpoint(source: str, wanted: Callable[[str], object]) -> Checkpoint:
     return Checkpoint(folder)
 
 
-def _fetch(source: str, wanted: Callable[[str], object]) -> Path:
+def _fetch(source: str, wanted: Callable[[str], object], revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
-    config = Path(hf_hub_download(source, "config.json"))
+    config = Path(hf_hub_download(source, "config.json", revision=revision))
 
     def fetch(name: str) -> Path:  # every file from one commit, even if the branch moves meanwhile
         return Path(hf_hub_download(source, name, revision=config.parent.name))

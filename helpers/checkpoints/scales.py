@@ -19,6 +19,7 @@ BITS = {
     "BF16": ("<u2", 1 << 15, 0xFF << 7),
     "F16": ("<u2", 1 << 15, 0x1F << 10),
     "F8_E4M3": ("u1", 1 << 7, 0x7F),
+    "F8_E5M2": ("u1", 1 << 7, 0x7C),
     "F8_E8M0": ("u1", 0, 0xFF),
 }
 
@@ -28,13 +29,21 @@ def bad_values(stored: Stored, unpacked: bool = False) -> Iterator[Problem]:
 
     A plain weight's scales count only if it is `unpacked`, to be quantised as it is loaded.
     """
+    for entry in live_scales(stored, unpacked):
+        for problem in _examine(stored, entry):
+            # Integer formats have uses for any finite scale.
+            if stored.format != "unknown" or problem.code == "non-finite-scale":
+                yield problem
+
+
+def live_scales(stored: Stored, unpacked: bool = False) -> list[Entry]:
+    """Return the scales that `bad_values` examines."""
     idle = stored.format in PLAIN.values() and not unpacked
-    for role in ("k_scale", "v_scale") + (() if idle else ("scale", "global", "input")):
-        entry = stored.parts.get(role)
-        if entry and stored.format != "unknown":
-            yield from _examine(stored, entry)
-        elif entry and entry.dtype in PLAIN:  # integer formats have uses for any finite scale
-            yield from (p for p in _examine(stored, entry) if p.code == "non-finite-scale")
+    roles = ("k_scale", "v_scale") + (() if idle else ("scale", "global", "input"))
+    entries = [stored.parts[role] for role in roles if role in stored.parts]
+    if stored.format == "unknown":
+        return [entry for entry in entries if entry.dtype in PLAIN]
+    return [entry for entry in entries if entry.dtype in (*BITS, "U8")]
 
 
 def _examine(stored: Stored, entry: Entry) -> Iterator[Problem]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from helpers.checkpoints.files import GGUF, JSON_LIMIT, PICKLE, open_file, parse_object
@@ -68,7 +69,7 @@ class Entry(NamedTuple):
 
 
 def read_header(path: Path) -> dict[str, Entry]:
-    """The file's tensors by name, checked against its size. No tensor is read."""
+    """The file's tensors by name, if safetensors would open it. No tensor is read."""
     with open_file(path) as file:
         size, lead = path.stat().st_size, file.read(9)
         length = int.from_bytes(lead[:8], "little")
@@ -94,10 +95,18 @@ def read_header(path: Path) -> dict[str, Entry]:
     for entry in sorted(entries.values(), key=lambda entry: (entry.start, entry.end)):
         if entry.start < reached:
             raise InputError(f"{path}: malformed header: {entry.name} overlaps another tensor")
+        if entry.start > reached:
+            raise InputError(f"{path}: malformed header: there is a gap before {entry.name}")
         reached = entry.end
     if reached > size:
         raise InputError(f"{path}: truncated: it has {size:,} bytes of {reached:,}")
-    return entries
+    if reached < size:
+        raise InputError(f"{path}: has {size - reached:,} bytes after its last tensor")
+    try:
+        with safe_open(path, "numpy"):
+            return entries
+    except SafetensorError as error:
+        raise InputError(f"{path}: safetensors refuses it: {error}") from error
 
 
 def may_hold(path: Path, starts: tuple[str, ...]) -> bool:

@@ -2,20 +2,24 @@
 
 import difflib
 import os
+import re
 
 import torch
 from jaxtyping import Float32, Shaped
 from torch import Tensor
 
 from helpers.checkpoints import fp4
+from helpers.checkpoints.adapters import adapter_of
 from helpers.checkpoints.declared import read_rules
 from helpers.checkpoints.formats import PLAIN, Stored, group_by_module, identify, packed_shape
+from helpers.checkpoints.modifiers import PRE_QUANT_SCALES, is_rotated, modifiers
 from helpers.checkpoints.reader import Checkpoint
 from helpers.checkpoints.scales import bad_values
 from helpers.checkpoints.shards import Entry
 from helpers.checkpoints.tiles import untiled
 from helpers.checkpoints.weight_files import ADAPTER
 from helpers.errors import InputError
+from helpers.numerics.report import some_of
 
 
 def load_weight(
@@ -24,16 +28,34 @@ def load_weight(
     """The weight of `module`, decoded to float32. Only that module's tensors are read.
 
     It takes NVFP4, MXFP4, MXFP8, FP8 and plain weights, and keeps their axes in the stored order.
-    Another format or a bad scale is an error.
+    AWQ's `pre_quant_scale` is folded in, and a LoRA adapter beside the weights is merged. Another
+    format, a bad scale, or anything else that changes what the weight means is an error.
     """
     if not isinstance(checkpoint_dir, Checkpoint):
         checkpoint_dir = Checkpoint(checkpoint_dir)
-    return decoded(find_module(checkpoint_dir, module))
+    module = module.removesuffix(".weight")
+    stored, extras = _located(checkpoint_dir, module)
+    pre_scale = next((extras.pop(name) for name in PRE_QUANT_SCALES if name in extras), None)
+    _refuse_modifiers(checkpoint_dir, module, extras)
+    weight = decoded(stored)
+    if pre_scale:
+        weight *= _input_factors(pre_scale, weight)
+    adapter = adapter_of(checkpoint_dir)
+    return adapter.merged(module, weight) if adapter else weight
 
 
 def find_module(checkpoint: Checkpoint, module: str) -> Stored:
-    """How `module` is stored, once it is known to be sound and in a format that can be decoded."""
+    """Return how `module` is stored, if its codes and scales alone give its weight."""
     module = module.removesuffix(".weight")
+    stored, extras = _located(checkpoint, module)
+    _refuse_modifiers(checkpoint, module, extras)
+    if (adapter := adapter_of(checkpoint)) and module in adapter.changes:
+        raise adapter.refusal(f"{module} is wanted as it is stored")
+    return stored
+
+
+def _located(checkpoint: Checkpoint, module: str) -> tuple[Stored, dict[str, Entry]]:
+    """Return a module that can be decoded, and its other tensors that may act on its weight."""
     starts = module.removesuffix("_weight"), "._".join(module.rsplit(".", 1))  # torchao adds "_"
     entries = checkpoint.starting(starts)
     promised = [name for name in checkpoint.weight_map if name.startswith(starts)]
@@ -53,7 +75,34 @@ def find_module(checkpoint: Checkpoint, module: str) -> Stored:
     if stored.format == "unknown" or shifted:
         found = (f"{e.name.removeprefix(f'{module}.')} is {e.dtype}" for e in parts.values())
         raise InputError(f"{where}: unknown format: {', '.join(found)}")
-    return stored
+    try:
+        rotated = len(parts["weight"].shape) > 1 and is_rotated(module, checkpoint.config)
+    except (AttributeError, TypeError, re.error) as error:
+        raise InputError(f"{where}: malformed transform_config: {error}") from error
+    if rotated:
+        raise InputError(f"{where}: transform_config rotates it, and that is not undone here")
+    for name in promised:
+        if name.startswith(f"{module}.") and not name.endswith("bias"):
+            checkpoint.pick(entries, name)  # raises if its shard is absent
+    return stored, modifiers(module, stored, entries)
+
+
+def _refuse_modifiers(checkpoint: Checkpoint, module: str, extras: dict[str, Entry]) -> None:
+    if extras:
+        raise InputError(
+            f"{checkpoint.folder}: {module}: its {some_of(extras)} may change what the weight "
+            "means, and is not applied here; Checkpoint reads each tensor as it is stored"
+        )
+
+
+def _input_factors(entry: Entry, weight: Float32[Tensor, "..."]) -> Float32[Tensor, " columns"]:
+    factors = entry.read().float().flatten()
+    if weight.ndim != 2 or len(factors) != weight.shape[1]:
+        sizes = f"is {list(entry.shape)}, and the weight {list(weight.shape)}"
+        raise InputError(f"{entry.path}: {entry.name} {sizes}; it needs one value for each input")
+    if not (factors.isfinite() & (factors > 0)).all():
+        raise InputError(f"{entry.path}: {entry.name} has a zero, negative or non-finite value")
+    return factors
 
 
 def _hint(checkpoint: Checkpoint, module: str) -> str:

@@ -188,11 +188,12 @@ def test_a_hub_cache_folder_with_a_bom_and_crlf(copy_of, tmp_path, found):
     assert found(snapshot) == [] and audit(snapshot).modules[DOWN] == "nvfp4"
 
 
-def test_no_weight_is_read(monkeypatch):
+def test_packed_codes_are_not_read_and_nothing_is_read_twice_but_a_global_scale(monkeypatch):
     read, raw = [], Entry.raw
-    monkeypatch.setattr(Entry, "raw", lambda self, *at: read.append(self.name) or raw(self, *at))
+    monkeypatch.setattr(Entry, "raw", lambda self, *at: read.append(self) or raw(self, *at))
     audit(MODELOPT_EXPORT)
-    assert read and all("scale" in name for name in read)
+    large = [entry for entry in read if entry.shape]
+    assert len(large) == len(set(large)) and {entry.dtype for entry in large} == {"BF16", "F8_E4M3"}
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ GROUPS = {"g": {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 
 
 def leave_plain(copy, module):
     copy.tensors = {k: v for k, v in copy.tensors.items() if not k.startswith(module)}
-    copy.tensors[f"{module}.weight"] = torch.ones(32, 32).bfloat16()
+    inner = json.loads((copy.folder / "config.json").read_text())["intermediate_size"]
+    copy.tensors[f"{module}.weight"] = torch.ones(inner, 32).bfloat16()
 
 
 def test_every_tensor_is_in_the_json(real_export, capsys):

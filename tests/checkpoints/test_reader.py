@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save, save_file
 
 from helpers import compare
@@ -71,6 +72,46 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
     (tmp_path / "model.safetensors").write_bytes(content)
     with pytest.raises(InputError, match=rf"model\.safetensors: .*{cause}"):
         Checkpoint(tmp_path)
+
+
+def laid_out(header, size=8, before=b"", after=b"", encoding="utf-8"):
+    text = header if isinstance(header, str) else json.dumps(header)
+    text = before + text.encode(encoding) + after
+    return len(text).to_bytes(8, "little") + text + bytes(size)
+
+
+ONE, TWICE = {"a": entry()}, json.dumps(entry())
+FILES = {
+    "good": laid_out(ONE),
+    "padded with spaces": laid_out(ONE, after=b"   "),
+    "an empty tensor": laid_out(ONE | {"b": entry(shape=[0], data_offsets=[8, 8])}),
+    "trailing byte": laid_out(ONE, size=9),
+    "gap at the start": laid_out({"a": entry(data_offsets=[8, 16])}, size=16),
+    "gap inside": laid_out(ONE | {"b": entry(data_offsets=[12, 20])}, size=20),
+    "shared bytes": laid_out(ONE | {"b": entry()}),
+    "unknown dtype": laid_out({"a": entry(dtype="F31")}),
+    "number in the metadata": laid_out(ONE | {"__metadata__": {"step": 1}}),
+    "list for the metadata": laid_out(ONE | {"__metadata__": []}),
+    "byte-order mark": laid_out(ONE, encoding="utf-8-sig"),
+    "UTF-16": laid_out(ONE, encoding="utf-16-le"),
+    "leading space": laid_out(ONE, before=b" "),
+    "padded with zeros": laid_out(ONE, after=bytes(3)),
+    "NaN in the JSON": laid_out({"a": entry(note=float("nan"))}),
+    "one name twice": laid_out(f'{{"a": {TWICE}, "a": {TWICE}}}'),
+    "six bits, of the wrong size": laid_out({"a": entry(dtype="F6_E2M3", shape=[4])}),
+}
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_it_refuses_just_what_safetensors_refuses(tmp_path, kind):
+    (path := tmp_path / "model.safetensors").write_bytes(FILES[kind])
+    try:
+        names = safe_open(path, "pt").keys()
+    except SafetensorError:
+        with pytest.raises(InputError, match=r"model\.safetensors: "):
+            Checkpoint(tmp_path)
+    else:
+        assert sorted(Checkpoint(tmp_path)) == names
 
 
 @pytest.mark.parametrize("shard", ["../other.safetensors", "/other.safetensors", 7])
