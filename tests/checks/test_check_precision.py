@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForSequenceClassification
 
 from helpers import check_precision, tiny_model
 from helpers.checkpoints.pretrained import pretrained
@@ -167,6 +167,7 @@ def test_wrappers_adapters_and_a_model_without_its_head(saved):
     report = check_precision(nn.DataParallel(torch.compile(adapted, backend="eager")))
     assert list(report.losses) == ["model.layers.0.self_attn.q_proj.weight"]
     assert report.uncompared and all("lora_" in name for name in report.uncompared)
+    assert not report.unverified
     headless = check_precision(AutoModel.from_pretrained(saved["glm4_moe"], dtype=BF16))
     assert headless.ok and not headless.uncompared and headless.unused == ("lm_head.weight",)
 
@@ -191,14 +192,112 @@ def test_checking_changes_nothing(saved):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_a_hub_id_is_read_at_the_commit_that_was_loaded(saved, tmp_path, monkeypatch):
-    commit = "a" * 40
-    shutil.copytree(saved["gemma2"], tmp_path / "models--some--model/snapshots" / commit)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+@pytest.fixture
+def revision(tmp_path, monkeypatch):
+    """Lay a revision of me/toy out as the hub client does, in the default cache or another."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "usual"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def add(ref, seed, cache="usual", subfolder="", **options):
+        repo, commit = tmp_path / cache / "models--me--toy", str(seed) * 40
+        folder = repo / "snapshots" / commit / subfolder
+        tiny_model("llama", seed).save_pretrained(folder, **options)
+        (repo / "refs").mkdir(exist_ok=True)
+        (repo / "refs" / ref).write_text(commit)
+        return folder
+
+    return add
+
+
+@pytest.mark.parametrize("ref", ["v1", "main"])
+def test_a_hub_id_is_read_at_the_revision_that_was_loaded(revision, ref):
+    revision("v1", 1), revision("main", 2)
+    model = pretrained("me/toy", revision=ref)
+    for checkpoint in (None, "me/toy"):
+        check_precision(model, checkpoint).assert_ok(require="narrowed")
+    model.model.norm.half()
+    assert list(check_precision(model).losses) == ["model.norm.weight"]
+
+
+def test_a_revision_in_another_cache_is_not_compared_with_main(revision, tmp_path):
+    folder = revision("v1", 1, cache="own")
+    revision("main", 2)
+    model = pretrained("me/toy", revision="v1", cache_dir=tmp_path / "own")
+    with pytest.raises(InputError, match=r"cache_dir|the hub did not give it"):
+        check_precision(model)
+    assert check_precision(model, folder).ok
+
+
+@pytest.mark.parametrize("on_the_hub", [False, True])
+@pytest.mark.parametrize("shard_size", ["1GB", "100KB"])
+def test_a_subfolder_or_variant_is_found(revision, on_the_hub, shard_size):
+    folder = revision("main", 1)
+    tiny_model("llama", 2).save_pretrained(folder / "step-2", max_shard_size=shard_size)
+    tiny_model("llama", 3).save_pretrained(folder, variant="ema", max_shard_size=shard_size)
+    for options in ({}, {"subfolder": "step-2"}, {"variant": "ema"}):
+        model = pretrained("me/toy" if on_the_hub else folder, **options)
+        check_precision(model).assert_ok(require="narrowed")
+        model.model.norm.half()
+        assert list(check_precision(model).losses) == ["model.norm.weight"]
+
+
+def test_a_variant_that_a_cast_would_also_give_is_not_guessed(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    tiny_model("llama").half().save_pretrained(tmp_path, variant="fp16")
+    model = pretrained(tmp_path, dtype=torch.float32)
+    assert check_precision(model).ok
+    model.model.norm.weight.data += 1
+    assert check_precision(model).evidence["different"][0].name == "model.norm.weight"
+    cast = pretrained(tmp_path, dtype=FP16)
+    with pytest.raises(InputError, match=r"any of .*model\.fp16\.safetensors"):
+        check_precision(cast)
+    assert check_precision(cast, tmp_path).findings == {"narrowed"}
+
+
+class Holder(nn.Module):
+    """A layer that keeps a weight in another form."""
+
+    def __init__(self, values, how):
+        super().__init__()
+        if how == "attribute":
+            self.codes = values
+        else:
+            self.register_buffer("codes", values, persistent=how == "buffer")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "how", "findings"),
+    [
+        (torch.int8, "buffer", {"quantised"}),
+        (torch.int32, "buffer", {"quantised"}),
+        (torch.float8_e4m3fn, "buffer", {"quantised"}),
+        (torch.int8, "unsaved buffer", {"quantised"}),
+        (torch.int8, "attribute", set()),
+        (FP16, "buffer", set()),
+    ],
+)
+@pytest.mark.parametrize("path", ["mlp.up_proj", "mlp"])
+def test_a_layer_that_was_quantised_by_hand_does_not_pass(saved, dtype, how, findings, path):
+    model, name = pretrained(saved["gemma2"], dtype=BF16), f"model.layers.0.{path}"
+    codes = (100 * model.model.layers[0].mlp.up_proj.weight.data).to(dtype)
+    model.set_submodule(name, Holder(codes, how))
+    report = check_precision(model)
+    assert not report and report.findings == findings
+    assert "model.layers.0.mlp.up_proj.weight" in (*report.losses, *report.unverified)
+    assert check_precision(model, ignore=f"{name}.*").ok
+
+
+def test_a_tied_head_that_was_quantised_by_hand_does_not_pass(saved):
     model = pretrained(saved["gemma2"], dtype=BF16)
-    model.name_or_path, model.config._commit_hash = "some/model", commit
-    check_precision(model).assert_ok(require="narrowed")
+    model.lm_head = Holder(model.lm_head.weight.data.to(torch.int8), "buffer")
+    assert check_precision(model).unverified == ("lm_head.codes",)
+
+
+def test_a_new_head_and_fewer_layers_are_no_alarm(saved):
+    model = AutoModelForSequenceClassification.from_pretrained(saved["gemma2"], dtype=BF16)
+    del model.model.layers[-1]
+    report = check_precision(model)
+    assert report.ok and list(report.uncompared) == ["score.weight"]
 
 
 @pytest.mark.parametrize(
@@ -279,11 +378,15 @@ def test_what_was_not_compared_is_said_and_can_be_required(check):
     stored = {name: noise(8, seed=seed) for seed, name in enumerate("abcd")}
     held = {"a": stored["a"], "b": stored["b"].to("meta"), "c": noise(4), "new": noise(8, seed=9)}
     report = check(stored, held)
-    assert report.skipped == {"no-values", "not-comparable", "not-in-checkpoint"}
+    assert report.skipped == {"no-values", "not-comparable", "not-in-checkpoint", "replaced"}
     assert report.intact == ("a",) and report.unused == ("d",)
-    assert str(report).startswith("ok: no findings (3 tensors not compared)")
+    assert not report and report.unverified == ("b", "c", "d")
+    assert str(report).startswith("INCONCLUSIVE: no findings (4 tensors not compared)")
+    assert check(stored, held, ignore=["b", "c", "new"]).ok
+    added = check({"a": stored["a"]}, {"a": stored["a"], "new": held["new"]})
+    assert str(added).startswith("ok: no findings (1 tensor not compared)")
     with pytest.raises(AssertionError, match="could not look for narrowed"):
-        report.assert_ok(require="narrowed")
+        added.assert_ok(require="narrowed")
     with pytest.raises(InputError, match="no tensor could be compared"):
         check(stored, {"b": held["b"]})
 

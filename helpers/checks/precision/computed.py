@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.initialization import meta_device_safe_creation_ops
 
 from helpers.checks.models.untouched import quiet
 from helpers.checks.precision.held import held_by
@@ -19,7 +20,7 @@ def computed_buffers(model: Any) -> dict[str, Tensor]:
     the model's initialiser fills its buffers. One that cannot be filled stays on the meta device.
     """
     with quiet(), torch.random.fork_rng([]), torch.no_grad():
-        with torch.device("meta"), _default_dtype(model.dtype):
+        with torch.device("meta"), meta_device_safe_creation_ops(), _default_dtype(model.dtype):
             twin = type(model)(copy.deepcopy(model.config))
         blanks = {
             name: one.tensor

@@ -1,6 +1,5 @@
 """Find each tensor of a model in its checkpoint, whatever the loader did to names and shapes."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.checkpoints.shards import DTYPES, Entry
+from helpers.checkpoints.loader_rules import convert, stacks_experts, targets_of
+from helpers.checkpoints.shards import DTYPES, PLAIN_DTYPES, Entry
 from helpers.checks.precision.held import Held
 from helpers.checks.precision.losses import PIECE, Values, can_hold, in_pieces, measure
 
@@ -47,21 +47,14 @@ class Source:
             yield from in_pieces(made, theirs)
 
     def convert(self, part: slice, read: Callable[[Entry], Tensor] = Entry.read) -> dict[str, Any]:
-        converter = copy.deepcopy(self.converter)
-        for pattern, entries in self.entries.items():
-            for entry in entries[part]:
-                converter.add_tensor(self.first, entry.name, pattern, read(entry))
-        made = converter.convert(self.first, model=self.model, config=self.model.config)
-        return {name: one[0] if isinstance(one, list) else one for name, one in made.items()}
+        by_name = {entry.name: entry for entry in self.all}
+        keys = {p: [entry.name for entry in entries[part]] for p, entries in self.entries.items()}
+        return convert(self.converter, self.first, self.model, keys, lambda k: read(by_name[k]))
 
     def _stacks(self, count: int) -> bool:
-        """Whether it only stacks experts and joins their matrices, so that one can go at a time."""
-        steps = [(type(op).__name__, getattr(op, "dim", 0)) for op in self.converter.operations]
-        return (
-            steps[0] == ("MergeModulelist", 0)
-            and all(kind == "Concatenate" and dim > 0 for kind, dim in steps[1:])
-            and all(len(entries) == count for entries in self.entries.values())
-        )
+        """Return whether it stacks `count` experts, so that one can go at a time."""
+        whole = all(len(entries) == count for entries in self.entries.values())
+        return whole and stacks_experts(self.converter)
 
 
 def by_name(
@@ -105,26 +98,29 @@ def by_value(entries: list[Entry], held: Mapping[str, Held]) -> dict[str, Source
     return {name: Source({"": [entry]}) for name, entry in _one_to_one(pairs)}
 
 
+def alike_at_the_start(sources: Mapping[str, Source], held: Mapping[str, Held]) -> int:
+    """Return how many tensors start as their source does, but for rounding. It reads little."""
+    count = 0
+    for name, source in sources.items():
+        entry, one = source.all[0], held[name]
+        ordinary = type(one.tensor) in (Tensor, torch.nn.Parameter) and one.has_values
+        direct = source.converter is None and entry.shape == one.tensor.shape
+        if ordinary and direct and entry.dtype in PLAIN_DTYPES and entry.end > entry.start:
+            values = one.read().flatten()[:HEAD].cpu().float()
+            count += torch.allclose(values, _part(entry, 0, HEAD).float(), 2**-7, 2**-24)
+    return count
+
+
 def _as_loaded(
     entries: Mapping[str, Entry], held: Mapping[str, Held], model: Any
 ) -> dict[str, Source]:
     """Follow the renamings and conversions that `from_pretrained` applies."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    rules = getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(model)
-    rules = copy.deepcopy(rules)  # a rule notes that it was used, and saving depends on that
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    converter_of = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-    prefix, names = model.base_model_prefix, dict(held)
     found: dict[str, Source] = {}
-    for key in sorted(entries, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, names)
-        if name in held and pattern is None:
+    for key, (name, converter, pattern) in targets_of(entries, model, held).items():
+        if name in held and converter is None:
             found.setdefault(name, Source({"": [entries[key]]}))
-        elif name in held and pattern is not None:
-            source = found.setdefault(name, Source({}, converter_of[pattern], name, model))
+        elif name in held:
+            source = found.setdefault(name, Source({}, converter, name, model))
             if source.converter is not None:
                 source.entries.setdefault(pattern, []).append(entries[key])
     for source in list(found.values()):

@@ -15,13 +15,19 @@ from torch import Tensor, nn
 from helpers.checkpoints.hub import open_checkpoint
 from helpers.checkpoints.reader import Checkpoint
 from helpers.checkpoints.shards import DTYPES, Entry
-from helpers.checks.precision.counterparts import Source, by_name, by_value
+from helpers.checks.precision.counterparts import Source, alike_at_the_start, by_name, by_value
 from helpers.checks.precision.held import Held, held_by, library_model
 from helpers.checks.precision.losses import LostPrecision, can_hold, in_pieces, measure
+from helpers.checks.precision.origins import Origins, location, origins_of
 from helpers.checks.precision.precision_report import MEANINGS, PrecisionReport
+from helpers.checks.precision.replaced import is_codes, replaced
 from helpers.errors import InputError, in_short
 from helpers.numerics.conversion import dtype_name
 from helpers.numerics.report import counted, some_of
+
+# Gaps that leave nothing of the checkpoint unverified: a new tensor, or one that no file holds.
+NEVER_LOADED = ("not-in-checkpoint", "computed")
+Rename = Callable[[str], str] | None
 
 
 class _SkipError(Exception):
@@ -45,7 +51,7 @@ def check_precision(
     Args:
         model: Any module, on any device. It may be compiled, parallel, offloaded or adapted.
         checkpoint: A safetensors folder, file or hub id. The default is where a transformers
-            model says that it came from.
+            model says that it came from: the revision, subfolder or variant there that fits it.
         tolerance: Accept a rounded tensor whose error is at most this share of its standard
             deviation. It never excuses a computed buffer.
         ignore: Shell patterns for names of the model's tensors to leave out.
@@ -54,37 +60,109 @@ def check_precision(
             needs none.
 
     Raises:
-        InputError: If the checkpoint cannot be read, or none of its tensors can be compared.
+        InputError: If the checkpoint cannot be read, none of its tensors can be compared, or it
+            is not clear which checkpoint was loaded.
     """
     for given in (model, model if fresh is None else fresh):
         if not isinstance(given, nn.Module):
             raise TypeError(f"expected a torch.nn.Module, and got a {type(given).__name__}")
     if not 0 <= tolerance < math.inf:
         raise InputError(f"tolerance must be a finite number from 0 up, and is {tolerance}")
+    inner, patterns = library_model(model), [ignore] if isinstance(ignore, str) else ignore
+
+    def against(one: Checkpoint) -> PrecisionReport:
+        return _compared(model, _entries(one, rename), tolerance, patterns, fresh)
+
+    if isinstance(checkpoint, Checkpoint):
+        return against(checkpoint)
+    if checkpoint is not None:
+        source = os.fspath(checkpoint)
+        if source != getattr(inner, "name_or_path", None) or Path(source).expanduser().exists():
+            return against(open_checkpoint(source, lambda _: True))
+    origins = origins_of(inner)
+    if len(origins.candidates) == 1 and origins.certain:
+        return against(origins.candidates[0])
+    closest = _closest(origins.candidates, model, rename)
+    return _agreed({location(one): against(one) for one in closest}, origins)
+
+
+def _closest(candidates: list[Checkpoint], model: nn.Module, rename: Rename) -> list[Checkpoint]:
+    """Return the checkpoints in which most tensors start as the model's do."""
     inner, held = library_model(model), held_by(model)
-    entries = _entries(_opened(checkpoint, inner), rename)
-    ignored = _ignored(held, [ignore] if isinstance(ignore, str) else ignore)
+    scores = [
+        alike_at_the_start(by_name(_entries(one, rename), held, inner), held) for one in candidates
+    ]
+    return [one for one, score in zip(candidates, scores, strict=True) if score == max(scores)]
+
+
+def _agreed(reports: Mapping[Path, PrecisionReport], origins: Origins) -> PrecisionReport:
+    """Return the verdict, if it does not depend on a guess at which checkpoint was loaded."""
+    advice = "pass the folder or file that it was loaded from"
+    unlike = {path: len(report.evidence.get("different", ())) for path, report in reports.items()}
+    fitting = [path for path in reports if unlike[path] == min(unlike.values())]
+    path, report = fitting[0], reports[fitting[0]]
+    if unlike[path] and not origins.certain:
+        raise InputError(
+            f"the model has other values than {path} in {counted(unlike[path], 'tensor')}, and "
+            f"does not record its revision, cache_dir, subfolder or variant; {advice}"
+        )
+    if len({(reports[one].ok, reports[one].findings) for one in fitting}) > 1:
+        raise InputError(
+            f"the model could have come from any of {some_of(fitting)}, and the verdict depends "
+            f"on which; {advice}"
+        )
+    return replace(report, notes=(*report.notes, f"compared with {path}, which fits the model"))
+
+
+def _compared(
+    model: nn.Module,
+    entries: Mapping[str, Entry],
+    tolerance: float,
+    patterns: Collection[str],
+    fresh: nn.Module | None,
+) -> PrecisionReport:
+    inner, held = library_model(model), held_by(model)
     sources, notes = _paired(entries, held, inner)
     made = _computed(inner, fresh, held, notes)
+    found = {id(held[name].tensor) for name in sources}
+    used = {entry.name for source in sources.values() for entry in source.all}
+    spare = {key: entry for key, entry in entries.items() if entry.name not in used}
+    strangers = {
+        name: one
+        for name, one in held.items()
+        if id(one.tensor) not in found and (one.persistent or is_codes(one.tensor))
+    }
+    new = {n: one for n, one in strangers.items() if not any(fnmatchcase(n, p) for p in patterns)}
+    gone = replaced(spare, new, held.keys() - strangers.keys(), model, inner)
+    ignored = _ignored([*held, *gone], patterns)
 
     results: dict[str, LostPrecision | None] = {}
     gaps: dict[str, _SkipError] = {}
-    found = {id(held[name].tensor) for name in sources}
     for name, one in held.items():
         if name in ignored or (name not in sources and id(one.tensor) in found):  # or it is tied
             continue
         try:
             if name in sources:
                 results[name] = _against_checkpoint(name, one, sources[name])
+            elif name in strangers and is_codes(one.tensor) and name not in made:
+                raise _SkipError("replaced", "it holds quantised codes of an unknown tensor")
             elif one.persistent:
                 raise _SkipError("not-in-checkpoint", "no tensor there has its name or values")
             elif one.tensor.is_floating_point() or one.tensor.is_complex() or name in made:
                 results[name] = _against_code(name, one, made.get(name))
         except _SkipError as gap:
             gaps[name] = gap
-    used = {entry.name for source in sources.values() for entry in source.all}
-    unused = tuple(entry.name for entry in entries.values() if entry.name not in used)
-    if not (stored := [name for name in results if name in sources]):
+    stored = [name for name in results if name in sources]
+    buffers, unused = len(results) - len(stored), tuple(entry.name for entry in spare.values())
+    for name, (entry, codes) in gone.items():
+        if name in ignored:
+            continue
+        if codes is None:
+            gaps[name] = _SkipError("replaced", "the model holds it in some other form")
+        else:
+            route = dtype_name(DTYPES[entry.dtype]), dtype_name(codes.dtype)
+            results[name] = LostPrecision(name, "quantised", *route, math.prod(entry.shape))
+    if len(results) == buffers:
         why = "; ".join(_reasons(gaps).values()) or "the model has none, or all are ignored"
         raise InputError(
             f"no tensor could be compared with the checkpoint: {why}. "
@@ -100,7 +178,7 @@ def check_precision(
         notes += [f"{counted(len(names), 'tensor')} {what}: {some_of(names, 2)}"] * bool(names)
     values = counted(sum(held[name].tensor.numel() for name in stored), "value")
     covered = f"{counted(len(stored), 'tensor')} ({values}) against the checkpoint"
-    if buffers := len(results) - len(stored):
+    if buffers:
         covered += f", and {counted(buffers, 'buffer')} against the model's own code"
     losses = _ranked([loss for loss in results.values() if loss], tolerance)
     kinds = {kind: tuple(one for one in losses if one.kind == kind) for kind in MEANINGS}
@@ -113,28 +191,11 @@ def check_precision(
         intact=tuple(name for name, loss in results.items() if loss is None),
         uncompared={name: gap.args[1] for name, gap in gaps.items()},
         unused=unused,
+        unverified=tuple(name for name, gap in gaps.items() if gap.args[0] not in NEVER_LOADED),
     )
 
 
-def _opened(checkpoint: str | os.PathLike[str] | Checkpoint | None, inner: Any) -> Checkpoint:
-    if isinstance(checkpoint, Checkpoint):
-        return checkpoint
-    origin = getattr(inner, "name_or_path", "")
-    source = origin if checkpoint is None else os.fspath(checkpoint)
-    if not source:
-        raise InputError("the model does not say where it came from; pass its checkpoint")
-    commit = getattr(inner.config, "_commit_hash", None) if source == origin else None
-    if commit and not Path(source).exists():  # the hub's branch may have moved since the loading
-        from huggingface_hub import try_to_load_from_cache
-
-        if isinstance(
-            config := try_to_load_from_cache(source, "config.json", revision=commit), str
-        ):
-            return Checkpoint(Path(config).parent)
-    return open_checkpoint(source, lambda _: True)
-
-
-def _entries(checkpoint: Checkpoint, rename: Callable[[str], str] | None) -> dict[str, Entry]:
+def _entries(checkpoint: Checkpoint, rename: Rename) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for key in checkpoint:
         entry = checkpoint.entry(key)  # raises for an absent or damaged shard
@@ -143,7 +204,7 @@ def _entries(checkpoint: Checkpoint, rename: Callable[[str], str] | None) -> dic
     return entries
 
 
-def _ignored(held: Mapping[str, Held], patterns: Collection[str]) -> dict[str, None]:
+def _ignored(held: Collection[str], patterns: Collection[str]) -> dict[str, None]:
     names: dict[str, None] = {}
     for pattern in patterns:
         if not (matches := [name for name in held if fnmatchcase(name, pattern)]):

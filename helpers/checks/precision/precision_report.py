@@ -28,16 +28,26 @@ class PrecisionReport(Verdict):
         intact: The tensors whose every value is its source's.
         uncompared: Why each of the model's other tensors was not compared. `reasons` sums it up.
         unused: The checkpoint's tensors that were not found in the model.
+        unverified: Those of `uncompared` that came from the checkpoint, or stand for a tensor that
+            did. While there are any, the result is inconclusive and not `ok`.
     """
 
     losses: Mapping[str, LostPrecision] = field(default_factory=dict)
     intact: tuple[str, ...] = ()
     uncompared: Mapping[str, str] = field(default_factory=dict)
     unused: tuple[str, ...] = ()
+    unverified: tuple[str, ...] = ()
     names: ClassVar[Collection[str]] = tuple(MEANINGS)
+
+    @property
+    def ok(self) -> bool:
+        """Nothing was found but `rounding`, and no loaded tensor went uncompared."""
+        return super().ok and not self.unverified
 
     def __str__(self) -> str:
         first, rest = super().__str__().split("\n", 1)
+        if super().ok and self.unverified:
+            first = first.replace("NOT OK", "INCONCLUSIVE")
         gap = f" ({counted(len(self.uncompared), 'tensor')} not compared)" * bool(self.uncompared)
         return f"{first}{gap}\n{rest}"
 
