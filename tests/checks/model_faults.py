@@ -58,6 +58,14 @@ def prefills_wrongly(model):
     _rewire(model.model.layers[1].self_attn, attend)
 
 
+def batches_wrongly_without_a_cache(model):
+    def attend(forward, x, **kwargs):
+        out, weights = forward(x, **kwargs)
+        return out * (1.01 if kwargs["past_key_values"] is None and len(x) > 1 else 1), weights
+
+    _rewire(model.model.layers[1].self_attn, attend)
+
+
 def on_each_cached_step(model, action):
     def hook(module, args, kwargs):
         cache = kwargs.get("past_key_values")

@@ -88,6 +88,12 @@ def test_a_bug_that_needs_the_default_cache_is_found(llama, path):
     assert check_model(llama, paths=path, longest=8, locate=False).findings == {path}
 
 
+def test_a_bug_in_uncached_batches_is_found(llama):
+    faults.batches_wrongly_without_a_cache(llama)
+    report = check_model(llama, paths=["left-padding", "left-padding-no-cache"], longest=8)
+    assert report.safe == {"left-padding-no-cache": "left-padding"}
+
+
 def test_what_was_not_tried_is_listed(llama):
     report = check_model(llama, paths="batch", longest=8)
     assert set(DEFAULT) - set(report.untried) == {"batch"}

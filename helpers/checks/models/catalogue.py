@@ -53,6 +53,14 @@ PATHS = {
         "the sequence padded on the left, with position_ids if the model takes them",
         "check that positions skip the padding, and that each convolution and recurrence masks it",
         sealed=True,
+        variants=("left-padding-no-cache", "right-padding"),
+    ),
+    "left-padding-no-cache": Path(
+        paths.left_padded_no_cache,
+        "the left-padded batch with use_cache=False",
+        "if `left-padding` passes, look for a branch that runs only without a cache",
+        sealed=True,
+        variants=("left-padding", "right-padding"),
     ),
     "left-padding-mask-only": Path(
         paths.left_padded_mask_only,

@@ -19,7 +19,7 @@ from helpers.checks.models.locating import first_wrong_module, module_that_raise
 from helpers.checks.models.model_report import Disagreement
 from helpers.checks.models.paths import Logits
 from helpers.checks.models.refusals import is_refusal
-from helpers.checks.models.routes import PACKED, Candidate, Route
+from helpers.checks.models.routes import LEFT_PADDED, PACKED, Candidate, Route
 from helpers.checks.models.scripts import script_for
 from helpers.checks.models.trials import Mismatch, Referee
 from helpers.errors import in_short
@@ -93,7 +93,7 @@ class Examination:
             self.reasons[name] = "it takes no position_ids, so it cannot be told of a boundary"
             return
         # Some models count their positions from 2, unless they are given them.
-        given_positions = candidate.positions and path.run in (paths.left_padded, *PACKED)
+        given_positions = candidate.positions and path.run in (*LEFT_PADDED, *PACKED)
         plain = paths.numbered if given_positions else paths.alone
         samples = [sample.with_few_steps() if path.stepwise else sample for sample in self.samples]
         pairs = [(Route(candidate, path.run, s), Route(candidate, plain, s)) for s in samples]

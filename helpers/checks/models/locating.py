@@ -10,13 +10,13 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from helpers.checks.models import paths
-from helpers.checks.models.routes import PACKED, Route
+from helpers.checks.models.routes import LEFT_PADDED, PACKED, Route
 from helpers.checks.models.trials import Mismatch
 from helpers.numerics.divergence.tracing import Call, Trace, Values
 from helpers.numerics.model_run import Run
 from helpers.numerics.tolerance import allowance
 
-AFTER_OTHERS = (paths.left_padded, paths.left_padded_mask_only, paths.generated_in_a_batch, *PACKED)
+AFTER_OTHERS = (*LEFT_PADDED, paths.left_padded_mask_only, paths.generated_in_a_batch, *PACKED)
 BEFORE_OTHERS = (paths.followed, paths.right_padded)
 IN_PIECES = (paths.in_pieces, paths.generated_in_a_batch)
 ALL_COLUMNS = 256  # for longer sequences, only a sample of each token's values is kept

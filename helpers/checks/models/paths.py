@@ -60,11 +60,17 @@ def right_padded(model: Any, ids: Ids, other: Ids, pad: int) -> Logits:
     return model(**batch).logits[1, : len(ids)]
 
 
-def left_padded(model: Any, ids: Ids, other: Ids, pad: int, positions: bool) -> Logits:
+def left_padded(
+    model: Any, ids: Ids, other: Ids, pad: int, positions: bool, **options: Any
+) -> Logits:
     batch = padded(ids, other, pad, left=True)
     if positions:
         batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
-    return model(**batch).logits[1, len(other) :]
+    return model(**batch, **options).logits[1, len(other) :]
+
+
+def left_padded_no_cache(model: Any, ids: Ids, other: Ids, pad: int, positions: bool) -> Logits:
+    return left_padded(model, ids, other, pad, positions, use_cache=False)
 
 
 def left_padded_mask_only(model: Any, ids: Ids, other: Ids, pad: int) -> Logits:

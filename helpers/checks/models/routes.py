@@ -11,6 +11,7 @@ from helpers.checks.models.untouched import Snapshot
 
 ONE_STEP = (paths.prefilled_in_chunks, paths.after_a_prefix, paths.in_chunks_after_a_prefix)
 EACH_STEP = (paths.generated, paths.generated_in_a_batch, paths.with_a_static_cache)
+LEFT_PADDED = (paths.left_padded, paths.left_padded_no_cache)  # with position_ids, if it takes any
 PACKED = (paths.packed, paths.packed_without_cache, paths.packed_with_boundaries)
 
 

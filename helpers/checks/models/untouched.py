@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from transformers.utils import logging
 
 from helpers.numerics.conversion import is_plain
-from helpers.numerics.model_run import State, overwrite
+from helpers.numerics.divergence.deep_state import DeepState
+from helpers.numerics.model_run import overwrite
 from helpers.numerics.rounding.watching import Experiment
 
 
@@ -23,13 +24,7 @@ class Snapshot(Experiment):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._state = State(model)
-        holders = [(m, name) for m in model.modules() for name in ("config", "generation_config")]
-        configs = {id(c): c for m, name in holders if hasattr(c := vars(m).get(name), "__dict__")}
-        for config in list(configs.values()):
-            parts = (getattr(config, name, None) for name in getattr(config, "sub_configs", ()))
-            configs |= {id(part): part for part in parts if part is not None}
-        self._settings = [(vars(config), dict(vars(config))) for config in configs.values()]
+        self._state = DeepState(model, ())
         self._weights = {p.untyped_storage(): p for p in model.parameters() if is_plain(p)}
         self._before: dict[Tensor, Tensor] = {}
 
@@ -42,9 +37,6 @@ class Snapshot(Experiment):
 
     def restore(self) -> None:
         self._state.restore()
-        for table, contents in self._settings:
-            table.clear()
-            table.update(contents)
         for weight, values in self._before.items():
             overwrite(weight, values)
 
