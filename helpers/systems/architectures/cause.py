@@ -9,6 +9,7 @@ import torch
 from helpers.checks.models.tiny import tiny_model
 
 FAULT, LIMIT, ARTEFACT = "fault", "documented limit", "our artefact"
+SHARED = "shared fault"  # in code that all architectures use
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,38 @@
 """The causes of what `check_model` finds in transformers 5.17. They are model-labelled."""
 
-from helpers.systems.architectures.cause import ARTEFACT, FAULT, LIMIT, Cause
+from collections.abc import Collection
 
-PADDED = "left-padding batched-generate"
+from helpers.systems.architectures.cause import ARTEFACT, FAULT, LIMIT, SHARED, Cause
+
+PADDED = "left-padding left-padding-no-cache batched-generate"
 GENERATING = "generate batched-generate chunked-prefill prefix"
 CACHED = f"cache pieces {GENERATING}"
-LOOKING_AHEAD = f"causality right-padding left-padding {CACHED}"
+LOOKING_AHEAD = f"causality right-padding left-padding left-padding-no-cache {CACHED}"
+
+# A path that adds something to simpler ones inherits their bugs.
+BUILDS_ON = {
+    "left-padding-mask-only": {"left-padding"},
+    "packing": {"packing-no-cache"},
+    "static-cache": {"generate"},
+    "chunks-after-prefix": {"prefix", "chunked-prefill"},
+}
+
+SHARED_FAULTS = [
+    Cause(
+        "a cache turns isolation off",
+        SHARED,
+        "Packed documents are kept apart only if there is no cache, and by default there is one.",
+        "",
+        "packing",
+    ),
+    Cause(
+        "the prefix is fed twice",
+        SHARED,
+        "With prefill_chunk_size, generate starts from token 0 whatever the cache holds.",
+        "",
+        "chunks-after-prefix",
+    ),
+]
 
 FAULTS = [
     Cause(
@@ -13,7 +40,7 @@ FAULTS = [
         FAULT,
         "A missing mask means “plain causal”, and the layer takes it to mean “see everything”.",
         "doge",
-        f"{LOOKING_AHEAD} packing attention",
+        f"{LOOKING_AHEAD} packing-no-cache attention",
         line="if attention_mask is not None and not isinstance(attention_mask, BlockMask):",
     ),
     Cause(
@@ -119,9 +146,9 @@ FAULTS = [
     Cause(
         "the cache is counted twice",
         FAULT,
-        "The cache's length is added to positions that already include it.",
+        "The cache's length is added to positions that already include it, or that are None.",
         "git",
-        GENERATING,
+        CACHED,
         line="position_ids = position_ids + past_key_values_length",
     ),
     Cause(
@@ -146,7 +173,7 @@ FAULTS = [
         FAULT,
         "Padding is grouped into patches, which the global transformer does not mask.",
         "blt",
-        "left-padding attention",
+        "left-padding-no-cache",
         line="global_causal_mask = create_causal_mask(",
     ),
     Cause(
@@ -156,6 +183,78 @@ FAULTS = [
         "moshi",
         "pieces attention",
         line="if attention_mask is not None:\n            causal_mask = create_causal_mask(",
+    ),
+    Cause(
+        "a norm after RoPE",
+        FAULT,
+        "Queries and keys are scaled after RoPE, so the slots matter, and not only their distance.",
+        "hunyuan_v1_dense hunyuan_v1_moe",
+        "left-padding-mask-only",
+        line="cos, sin)\n        query_states = self.query_layernorm(query_states)",
+    ),
+    Cause(
+        "the window is at the cache's end",
+        FAULT,
+        "Local attention takes the query to be the last slot, even of a static cache.",
+        "gpt_neo",
+        "static-cache",
+        line="self.bias[:, :, key_length - query_length : key_length, :key_length]",
+        settings={"window_size": 256},
+    ),
+    Cause(
+        "an offset that moves",
+        FAULT,
+        "The query's offset is the static cache's own counter, which the update then advances.",
+        "inkling_text",
+        "static-cache",
+        line="q_offset = past_key_values.get_query_offset(self.layer_idx)",
+    ),
+    Cause(
+        "no cache can be built",
+        FAULT,
+        "It crashes unless use_cache=False: the cache needs a layer count that its config lacks.",
+        "blt",
+        f"repeat batch right-padding left-padding {CACHED} attention",
+        line="DynamicCache(config=self.config), DynamicCache(config=self.config)",
+    ),
+    Cause(
+        "chunks with no cache",
+        FAULT,
+        "Chunked prefill crashes when it reads a cache from an output that has none.",
+        "openai-gpt recurrent_gemma xlm",
+        "chunked-prefill",
+    ),
+    Cause(
+        "an argument too many",
+        FAULT,
+        "With a static cache, generate passes the chunked mask an argument that it crashes on.",
+        "llama4 llama4_text",
+        "static-cache",
+        line="create_chunked_causal_mask(",
+    ),
+    Cause(
+        "no static layer",
+        FAULT,
+        "A static cache crashes with a KeyError on its compressed attention layers.",
+        "deepseek_v4",
+        "static-cache",
+        line="heavily_compressed_attention",
+    ),
+    Cause(
+        "positions are padded wrongly",
+        FAULT,
+        "Given position_ids, it crashes where it pads the row to a whole number of chunks.",
+        "reformer",
+        "left-padding left-padding-no-cache packing-no-cache",
+        line="padded_position_ids = torch.arange(input_shape[-1], padded_seq_length",
+    ),
+    Cause(
+        "a mask for one token",
+        FAULT,
+        "A cached step of several tokens crashes on the shape of its mask.",
+        "reformer",
+        "pieces",
+        line="query_key_dots = torch.where(mask, query_key_dots, mask_value)",
     ),
 ]
 
@@ -212,6 +311,22 @@ LIMITS = [
         zeroed="pos",
     ),
     Cause(
+        "absolute positions",
+        LIMIT,
+        "Without position_ids, absolute positions count the padding.",
+        "bert bert-generation biogpt ctrl electra ernie git gpt-sw3 gpt2 gpt_bigcode gpt_neo "
+        "megatron-bert openai-gpt rembert roc_bert xglm xlm",
+        "left-padding-mask-only",
+    ),
+    Cause(
+        "one token at a time",
+        LIMIT,
+        "An assertion says that a cached step takes only one token.",
+        "prophetnet",
+        "pieces prefix",
+        line="`use_cache` is only supported for `decoder_input_ids` of length 1",
+    ),
+    Cause(
         "the mask is unused",
         LIMIT,
         "The model warns that it ignores attention_mask.",
@@ -224,11 +339,16 @@ LIMITS = [
         LIMIT,
         "The collator tells its user to make sure that attention can handle a packed row.",
         "",
-        "packing",
+        "packing-no-cache",
     ),
 ]
 
-CAUSES = [*FAULTS, *ARTEFACTS, *LIMITS]
+CAUSES = [*SHARED_FAULTS, *FAULTS, *ARTEFACTS, *LIMITS]
+
+
+def is_inherited(path: str, wrong: Collection[str]) -> bool:
+    """Return whether a simpler path, which this one builds on, is among the `wrong` ones."""
+    return not BUILDS_ON.get(path, set()).isdisjoint(wrong)
 
 
 def cause_of(architecture: str, path: str) -> Cause | None:

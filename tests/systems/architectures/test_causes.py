@@ -8,7 +8,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 from helpers import check_model
 from helpers.checks.models.catalogue import NAMES
 from helpers.checks.models.configurations import ARCHITECTURES
-from helpers.systems.architectures.causes import CAUSES, cause_of
+from helpers.systems.architectures.causes import CAUSES, cause_of, is_inherited
 
 surveyed = pytest.mark.skipif(
     not transformers.__version__.startswith("5.17."), reason="the causes are those of 5.17"
@@ -33,7 +33,12 @@ def test_a_cause_names_real_paths_architectures_and_lines(cause):
 @surveyed
 @pytest.mark.parametrize(
     ("architecture", "path"),
-    [("marian", "left-padding"), ("llama4", "left-padding"), ("xlm", "causality")],
+    [
+        ("marian", "left-padding"),
+        ("llama4", "left-padding"),
+        ("xlm", "causality"),
+        ("gpt_neo", "static-cache"),
+    ],
 )
 def test_a_finding_goes_when_its_cause_is_switched_off(architecture, path):
     options = {"paths": [path], "longest": 16}
@@ -49,5 +54,11 @@ def test_a_finding_that_nobody_has_looked_into_has_no_cause():
 
 
 def test_a_named_cause_comes_before_the_rule_for_packing():
-    assert cause_of("doge", "packing").verdict == "fault"
-    assert cause_of("opt", "packing").verdict == "documented limit"
+    assert cause_of("doge", "packing-no-cache").verdict == "fault"
+    assert cause_of("opt", "packing-no-cache").verdict == "documented limit"
+
+
+def test_the_cache_is_blamed_for_packing_only_where_the_uncached_call_is_right():
+    assert cause_of("llama", "packing").verdict == "shared fault"
+    assert not is_inherited("packing", ["packing", "cache"])
+    assert is_inherited("packing", ["packing", "packing-no-cache"])
