@@ -142,6 +142,15 @@ def invariant_attention(device):
     return lambda *given: invariant(*given, enable_gqa=True), reference, [(q, k, v, mask)]
 
 
+def assert_passes(make, report, require):
+    """Every layout must have been tried, but one: `w4a16` reads its codes as 16-bit words."""
+    if make is w4a16:
+        refused = {name for name, why in report.reasons.items() if why.startswith("refused")}
+        assert refused == {"weight.codes one element off its alignment"}, report
+        assert "layout" not in report.skipped, report
+    report.assert_ok(require=require if make is w4a16 else ["layout", *require])
+
+
 OURS = [invariant_product, invariant_mean, invariant_attention]
 OURS += [w4a16, block_fp8, eagle3_rope, eagle3_attention, eagle3_packing]
 OURS += [mamba2_convolution, mamba2_long_scan]

@@ -9,7 +9,7 @@ BAD_ACCESS = re.compile(r"CUDA error|illegal memory|misaligned address|out of bo
 
 # Compiled code raises RuntimeError for a check and for an accident alike, so its words decide.
 UNSUPPORTED = r"support|not implemented|no available kernel"
-OF_A_LAYOUT = UNSUPPORTED + r"|contiguous|stride|align|layout|(row|column).major"
+OF_A_LAYOUT = UNSUPPORTED + r"|contiguous|stride|storage_offset|align|layout|(row|column).major"
 OF_A_SECOND_BACKWARD = UNSUPPORTED + r"|inplace|second time|retain_graph"
 
 

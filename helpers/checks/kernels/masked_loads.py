@@ -21,11 +21,21 @@ def masked_loads_giving(value: float) -> Iterator[None]:
     if value == 0 or (interpreter := sys.modules.get(INTERPRETER)) is None:
         yield
         return
-    real_load = interpreter.interpreter_builder.create_masked_load
+    builder, semantic = interpreter.interpreter_builder, interpreter.TritonSemantic
+    real_load, real_masked_load = semantic.load, builder.create_masked_load
+    other_given = False
 
-    def load(pointers: Any, mask: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
-        loaded = real_load(pointers, mask, other, *args, **kwargs)
-        if other is None:
+    def load(self: Any, pointers: Any, mask: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal other_given
+        other_given = other is not None  # the builder gets None for a scalar zero too
+        try:
+            return real_load(self, pointers, mask, other, *args, **kwargs)
+        finally:
+            other_given = False
+
+    def masked_load(pointers: Any, mask: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded = real_masked_load(pointers, mask, other, *args, **kwargs)
+        if other is None and not other_given:
             if loaded.data.dtype.kind == "f":
                 filler = value
             else:
@@ -33,5 +43,8 @@ def masked_loads_giving(value: float) -> Iterator[None]:
             loaded.data = np.where(mask.data, loaded.data, loaded.data.dtype.type(filler))
         return loaded
 
-    with patch.object(interpreter.interpreter_builder, "create_masked_load", load):
+    with (
+        patch.object(semantic, "load", load),
+        patch.object(builder, "create_masked_load", masked_load),
+    ):
         yield

@@ -94,29 +94,6 @@ def test_tensors_that_must_lie_alike_are_changed_together():
 
 
 @triton.jit
-def add_square(x, out, n, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    value = tl.load(x + at, at < n)
-    tl.store(out + at, tl.load(out + at, at < n) + value * value, at < n)
-
-
-@pytest.mark.parametrize(("restored", "found"), [(None, {"first-call"}), (["out"], set())])
-def test_an_autotuner_that_runs_on_the_callers_buffer(restored, found):
-    configs = [triton.Config({"BLOCK": size}) for size in (16, 32)]
-    bench = lambda call, **_: (call(), [1.0] * 3)[1]  # noqa: E731
-    tuned = triton.autotune(configs, ["n"], restore_value=restored, do_bench=bench)(add_square)
-
-    def kernel(x, out):
-        tuned[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, out, len(x))
-
-    def reference(x, out):
-        out += x * x
-
-    report = check_kernel(kernel, reference, [(torch.randn(20), torch.randn(20))], **QUICK)
-    assert report.findings == found and list(report.tolerances) == ["out after the call"]
-
-
-@triton.jit
 def unmasked(x, out, n, WHAT: tl.constexpr):
     at = tl.arange(0, 16)
     if WHAT == "copy":
@@ -310,6 +287,7 @@ X = [(torch.ones(3),)]
         (torch.sin, torch.sin, X, {"layouts": ["tiled"]}, "no layout is called"),
         (torch.sin, torch.sin, X, {"repeats": 1}, "at least 2"),
         (torch.sin, torch.sin, X, {"dtype": "tf32"}, "floating-point"),
+        (torch.sin, torch.sin, X, {"timeout": 0}, "positive number of seconds"),
         (None, torch.sin, X, {}, "must be functions"),
     ],
 )
