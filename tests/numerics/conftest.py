@@ -45,9 +45,12 @@ def with_fast_products(model, native):
 class Serving:
     """Each method is a `run` for `diagnose`. The defaults are right; other values plant faults."""
 
-    def __init__(self, name, dtype, native=False, layers=None):
+    def __init__(self, name, dtype, native=False, layers=None, logits=None):
         depth = {"num_hidden_layers": layers} if layers else {}
         self.model = pretrained(MODELS[name], dtype=dtype, **depth)
+        if logits:  # the whole vocabulary's matmul costs more than a few layers do
+            head = self.model.lm_head
+            head.weight, head.out_features = nn.Parameter(head.weight[:logits].clone()), logits
         if dtype == torch.bfloat16:
             with_fast_products(self.model, native)
         self.tokenizer = tokenizer_of(MODELS[name])
@@ -99,5 +102,5 @@ def serving():
 
 @pytest.fixture(scope="module")
 def shallow(serving):
-    """The same with only the first layers: a false alarm needs depth, but a planted fault none."""
-    return partial(serving, layers=3)
+    """The same with few layers and logits: a false alarm needs size, but a planted bug none."""
+    return partial(serving, layers=3, logits=2048)

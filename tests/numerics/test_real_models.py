@@ -83,8 +83,8 @@ def test_a_cache_that_is_not_emptied_is_found(serving, name, kept):
     assert report.findings == {"stale-state"} and "cache" in report.evidence["stale-state"].advice
 
 
-def test_one_wrong_logit_of_the_whole_vocabulary_is_not_rounding(serving, name):
-    served = serving(name, torch.bfloat16)
+def test_one_wrong_logit_of_the_whole_vocabulary_is_not_rounding(shallow, name):
+    served = shallow(name, torch.bfloat16, logits=None)
 
     def run(batch):
         outputs = served.padded(batch)
@@ -115,7 +115,7 @@ def test_two_dtypes_agree_until_a_weight_is_changed(shallow, name):
 
 
 def test_gradients_agree_until_a_branch_is_detached(shallow, name):
-    good = copy.deepcopy(shallow(name, torch.float32))
+    good = copy.deepcopy(shallow(name, torch.float32, logits=None))
     good.model.get_input_embeddings().requires_grad_(False)  # most of the values to compare
     bad = copy.deepcopy(good.model)
     bad.set_attn_implementation("eager")
