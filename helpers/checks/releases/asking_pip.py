@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlparse
 
-from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from helpers.checks.releases import disk_space
@@ -20,7 +19,6 @@ from helpers.isolated import Ended
 AVAILABLE = re.compile(r"^Available versions: (.*)", re.MULTILINE)
 OTHER_PLATFORM = re.compile(r"Skipping link: none of the wheel's tags .*?: (\w+://\S+)")
 YANKED = re.compile(r"Skipping link: yanked for reason: .*?: (\w+://\S+) \(from ", re.DOTALL)
-ARCHIVE = re.compile(r"(.+?)-(\d[^-]*)(?:-.+\.whl|\.tar\.\w+|\.tgz|\.zip)")
 
 
 class NotInstallable(InputError):
@@ -74,8 +72,10 @@ def unpack(requirement: str, settings: Settings, folder: Path) -> None:
 
 def version_in(url: str, package: str) -> Version | None:
     """Return the version in the name of an archive, or None if it is not one of this package."""
-    found = ARCHIVE.fullmatch(unquote(urlparse(url).path).rpartition("/")[2])
-    return _version(found[2]) if found and canonicalize_name(found[1]) == package else None
+    name = package.replace("-", "[-_.]+")
+    archive = rf"{name}-(?:([^-]+)-.+\.whl|(.+)\.(?:tar\.\w+|tgz|zip))"
+    found = re.fullmatch(archive, unquote(urlparse(url).path).rpartition("/")[2], re.IGNORECASE)
+    return _version(found[1] or found[2]) if found else None
 
 
 def _version(text: str) -> Version | None:

@@ -56,7 +56,7 @@ def _record(folder: Path) -> Path:
 
 def _files(folder: Path) -> dict[str, Path]:
     """Return each file by its relative name, apart from the bytecode that Python adds."""
-    found = {}
+    found: dict[str, Path] = {}
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if name != "__pycache__"]
         inside = Path(parent).relative_to(folder)

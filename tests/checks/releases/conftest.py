@@ -67,9 +67,10 @@ def shelf(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def forked_pip():
+def forked_pip(tmp_path_factory):
     """Stands in for `run_captured`. The real pip answers, without its half second of imports."""
-    command = [sys.executable, "-P", str(Path(__file__).with_name("pip_server.py"))]
+    script = Path(__file__).with_name("pip_server.py")
+    command = [sys.executable, "-P", script, tmp_path_factory.mktemp("site-packages")]
     one_at_a_time = threading.Lock()
 
     def run(command, variables):

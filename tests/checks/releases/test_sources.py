@@ -138,6 +138,18 @@ def test_each_kind_of_version_is_installed_as_itself(casebook, shelf, wheels):
         assert f"{version}: exit 0, printed {version}\n" in done.err
 
 
+@pytest.mark.parametrize(
+    "file, version",
+    [
+        ("toy_dep-1%211.0%2Bcpu-2-py3-none-any.whl#sha256=0", "1!1.0+cpu"),
+        ("Toy.Dep-1.0-RC1.tar.gz", "1.0rc1"),
+        ("toy-dep-extra-1.0.zip", "None"),
+    ],
+)
+def test_the_version_is_read_from_an_archives_name(file, version):
+    assert str(asking_pip.version_in(f"file:///wheels/{file}", "toy-dep")) == version
+
+
 def test_a_local_version_stands_in_only_where_the_index_has_no_other(casebook, shelf, wheels):
     shelf.write_wheel(wheels, "toy", "1.0+cpu", "OK = True")
     shelf.write_wheel(wheels, "toy", "1.1+cpu", "OK = False")
