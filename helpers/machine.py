@@ -1,5 +1,6 @@
 """Facts about this process and the machine under it."""
 
+import hashlib
 import importlib.metadata
 import importlib.util
 import os
@@ -75,6 +76,12 @@ def _ask_driver(field: str, *options: str) -> list[str]:
         ]
     except (OSError, subprocess.SubprocessError):
         return []
+
+
+def installed_digest() -> str:
+    """Return a digest of the name and version of every installed package."""
+    found = sorted({f"{one.name}=={one.version}" for one in importlib.metadata.distributions()})
+    return hashlib.sha256("\n".join(found).encode()).hexdigest()[:16]
 
 
 def installation() -> dict[str, Any]:

@@ -47,6 +47,12 @@ class Kernel(AsyncKernelManager):
         super().__init__(kernel_name="python3", kernel_spec_manager=specs, **options)
         self.package, self.folder = package, folder
         self.stopped: str | None = None
+        self.clients: list[Any] = []
+
+    def client(self, **options: Any) -> Any:
+        """Return a new client, and keep it: papermill never closes its sockets and threads."""
+        self.clients.append(super().client(**options))
+        return self.clients[-1]
 
     async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
         options["extra_arguments"] = ["--HistoryManager.enabled=False", "--log-level=ERROR"]
@@ -127,3 +133,5 @@ def guarded_kernel(
             Kernel.running.discard(kernel)
             if kernel.has_kernel:
                 run_sync(kernel.shutdown_kernel)(now=True)
+            for client in kernel.clients:
+                client.stop_channels()

@@ -131,6 +131,7 @@ def run_case(
         "parameters": parameters | hidden,
         "hidden_parameters": signatures(project, {name: parameters[name] for name in hidden}),
         "environment": environment or machine.installation(),
+        "installed": machine.installed_digest(),
         "cells_with_data": [cell.id for cell in code_cells(notebook) if data_of(cell)],
         "contents": contents_of(notebook),
         "basis": basis,

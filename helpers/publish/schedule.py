@@ -39,6 +39,7 @@ def reusable(project: Project, case: str, out: Path, parameters: Mapping[str, An
         return None  # what is in it may have changed
     here, there = machine.installation(), run.facts.environment
     same = all(here[key] == there.get(key) for key in ("python", "packages", "cards"))
+    same &= run.facts.get("installed") == machine.installed_digest()
     same &= _exercises(run.notebook) == _exercises(project.notebook(case))
     same &= _mends(run.notebook) == _mends(project.notebook(case))  # `report` reads the run's own
     return run if same and run.had_parameters(project, parameters) else None

@@ -18,7 +18,6 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from helpers.cli import main
 from helpers.needs import Need
-from helpers.publish.jupyter_kernel import Kernel
 from helpers.publish.vendor import SCRIPTS
 from helpers.usage import RUN_FOLDER
 
@@ -105,21 +104,6 @@ class Casebook:
 @pytest.fixture
 def casebook(tmp_path):
     return Casebook(tmp_path / "a {book}")
-
-
-@pytest.fixture(autouse=True)
-def closed_kernel_clients(monkeypatch):
-    """papermill leaves a dozen descriptors open for each run, and this process makes many runs."""
-    clients, new_client = [], Kernel.client
-
-    def client(kernel, **options):
-        clients.append(new_client(kernel, **options))
-        return clients[-1]
-
-    monkeypatch.setattr(Kernel, "client", client)
-    yield
-    for one in clients:
-        one.stop_channels()
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import time
 from types import SimpleNamespace
 
 import nbformat
+import psutil
 import pytest
 
 from helpers.publish.project import Project
@@ -117,6 +118,24 @@ def test_changed_runs_only_what_is_out_of_date(casebook):
     run["metadata"]["casebook"]["environment"]["packages"]["torch"] = "0.1"
     (casebook.runs / "b.ipynb").write_text(json.dumps(run))
     assert ran("--changed") == "ab" and ran("--changed", "-p", "size", "4") == "ab"
+
+
+def test_changed_notices_an_upgrade_of_any_package(casebook, tmp_path, monkeypatch):
+    metadata = tmp_path / "site/toy.dist-info/METADATA"
+    metadata.parent.mkdir(parents=True)
+    metadata.write_text("Name: toy\nVersion: 1.0\n")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    casebook.case("a")
+    assert casebook("run").returncode == 0 and "unchanged" in casebook("run", "--changed").stdout
+    metadata.write_text("Name: toy\nVersion: 1.1\n")
+    assert "a: passed" in casebook("run", "--changed").stdout
+
+
+def test_a_run_leaves_no_socket_open(casebook):
+    casebook.case("a")
+    casebook("run")
+    before = psutil.Process().num_fds()
+    assert casebook("run").returncode == 0 and psutil.Process().num_fds() <= before
 
 
 @pytest.mark.parametrize(
