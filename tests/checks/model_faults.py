@@ -9,6 +9,11 @@ def _rewire(module, change):
     module.forward = lambda hidden_states, **kwargs: change(forward, hidden_states, **kwargs)
 
 
+def _cache_in(kwargs):
+    """Newer releases of transformers call the argument `cache`."""
+    return kwargs.get("cache", kwargs.get("past_key_values"))
+
+
 def _after_mlp(model, change):
     model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: change(out))
 
@@ -40,7 +45,7 @@ def decodes_wrongly(model, past=0):
     """One token from a cache of more than `past` is scaled."""
 
     def attend(forward, x, **kwargs):
-        cache = kwargs["past_key_values"]
+        cache = _cache_in(kwargs)
         decoding = x.shape[1] == 1 and cache is not None and cache.get_seq_length(1) > past
         out, weights = forward(x, **kwargs)
         return out * (1.01 if decoding else 1), weights
@@ -53,7 +58,7 @@ def prefills_wrongly(model):
 
     def attend(forward, x, **kwargs):
         out, weights = forward(x, **kwargs)
-        return out * (1 if kwargs["past_key_values"] is None else 1.01), weights
+        return out * (1 if _cache_in(kwargs) is None else 1.01), weights
 
     _rewire(model.model.layers[1].self_attn, attend)
 
@@ -61,14 +66,14 @@ def prefills_wrongly(model):
 def batches_wrongly_without_a_cache(model):
     def attend(forward, x, **kwargs):
         out, weights = forward(x, **kwargs)
-        return out * (1.01 if kwargs["past_key_values"] is None and len(x) > 1 else 1), weights
+        return out * (1.01 if _cache_in(kwargs) is None and len(x) > 1 else 1), weights
 
     _rewire(model.model.layers[1].self_attn, attend)
 
 
 def on_each_cached_step(model, action):
     def hook(module, args, kwargs):
-        cache = kwargs.get("past_key_values")
+        cache = _cache_in(kwargs)
         if cache is not None and cache.get_seq_length():
             action()
 
@@ -85,7 +90,7 @@ def at_length(model, length, action):
 
 def forgets_between_pieces(model, error=None, longer_than=1):
     def attend(forward, x, **kwargs):
-        cache = kwargs["past_key_values"]
+        cache = _cache_in(kwargs)
         if x.shape[1] > longer_than and cache is not None and cache.get_seq_length(1):
             if error:
                 raise error
