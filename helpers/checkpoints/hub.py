@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from helpers.checkpoints.files import read_json
@@ -43,7 +44,8 @@ def _fetch(source: str, wanted: Callable[[str], object], revision: str | None) -
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
-    config = Path(hf_hub_download(source, "config.json", revision=revision))
+    download = partial(hf_hub_download, revision=revision) if revision else hf_hub_download
+    config = Path(download(source, "config.json"))
 
     def fetch(name: str) -> Path:  # every file from one commit, even if the branch moves meanwhile
         return Path(hf_hub_download(source, name, revision=config.parent.name))

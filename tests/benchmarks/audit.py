@@ -1,17 +1,34 @@
-"""The time and peak memory of `casebook audit` on 100,000 tensors of NVFP4 experts."""
+"""The CPU time and peak memory of `casebook audit` on many small tensors, and on a large one."""
 
 import json
-import resource
+import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
 from helpers.checkpoints.fp4 import encode
+
+
+def measure(folder, label):
+    command = [sys.executable, "-m", "helpers", "audit", folder]
+    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    assert status == 0
+    print(f"{label}: {usage.ru_utime + usage.ru_stime:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB")
+
+
+with tempfile.TemporaryDirectory() as scratch:
+    # Written by hand, since a child's peak memory starts from its parent's.
+    size = 2**31
+    entry = {"dtype": "BF16", "shape": [2**15, 2**15], "data_offsets": [0, size]}
+    header = json.dumps({"lm_head.weight": entry}).encode()
+    with open(Path(scratch, "model.safetensors"), "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + size)
+    measure(scratch, "2 GiB of bfloat16")
 
 weight = encode(torch.randn(64, 512))
 parts = {"weight": weight.codes, "weight_scale": weight.scales}
@@ -29,7 +46,4 @@ with tempfile.TemporaryDirectory() as scratch:
     settings = {"quantization": {"quant_algo": "NVFP4", "exclude_modules": excluded}}
     (folder / "hf_quant_config.json").write_text(json.dumps(settings))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    began = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "helpers", "audit", folder], check=True)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-    print(f"{len(places):,} tensors: {time.perf_counter() - began:.1f} s, {peak:.0f} MiB")
+    measure(folder, f"{len(places):,} tensors")

@@ -17,8 +17,8 @@ from helpers.checkpoints.reader import Checkpoint
 from helpers.checkpoints.shards import DTYPES, Entry
 from helpers.checks.precision.counterparts import Source, alike_at_the_start, by_name, by_value
 from helpers.checks.precision.held import Held, held_by, library_model
+from helpers.checks.precision.loaded_from import Origins, location, origins_of
 from helpers.checks.precision.losses import LostPrecision, can_hold, in_pieces, measure
-from helpers.checks.precision.origins import Origins, location, origins_of
 from helpers.checks.precision.precision_report import MEANINGS, PrecisionReport
 from helpers.checks.precision.replaced import is_codes, replaced
 from helpers.errors import InputError, in_short
