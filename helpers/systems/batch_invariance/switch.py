@@ -133,11 +133,11 @@ def _tensors_in(*values: Any) -> list[Tensor]:
 
 
 def _is_exact(operator: OpOverload, tensors: list[Tensor], kwargs: Kwargs) -> bool:
-    """Return whether an ATen operator computes in integers, or has no values to compute from."""
-    if operator.namespace != "aten":
-        return False
+    """Return whether a call has no values to compute from, or is ATen's and on integers."""
     if all(x.is_meta for x in tensors):
         return True
+    if operator.namespace != "aten":
+        return False
     dtypes = [kwargs["dtype"]] if kwargs.get("dtype") else [x.dtype for x in tensors]
     inexact = any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
     return not inexact and operator is not aten.logsumexp.default

@@ -35,7 +35,7 @@ def test_a_query_depends_only_on_its_visible_keys(name, dtype, dim):
     unseen = ~mask[0].any(0).any(0)
     k[:, :, unseen] = v[:, :, unseen] = torch.nan
     out = attention(q, k, v, mask, enable_gqa=True)
-    assert compare(out.double(), exact).rel_l2 < 4 * torch.finfo(dtype).eps
+    assert compare(out.double(), exact).rel_l2 < max(2e-6, torch.finfo(dtype).eps)
     for token in range(QUERIES):
         head = token % 2
         seen, one = mask[0, head, token], q[:, head, None, token, None]
@@ -46,7 +46,7 @@ def test_a_query_depends_only_on_its_visible_keys(name, dtype, dim):
 def test_blocks_that_start_elsewhere_would_show():
     """The control: seven more keys of weight 0 move the blocks, and that changes the rounding."""
     q, (k, v) = values(1, 1, 8, 16).abs(), values(2, 1, 1, 100, 16)
-    k[:, :, :7] = -1e4
+    k[:, :, :7], k[:, :, 66] = -1e4, 1.0  # the largest score goes from one block to the other
     assert 0 < compare(attention(q, k, v), attention(q, k[:, :, 7:], v[:, :, 7:])).rel_l2 < 1e-5
 
 

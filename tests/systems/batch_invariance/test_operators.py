@@ -134,6 +134,17 @@ def row_total(x: torch.Tensor) -> torch.Tensor:
     return x.float().sum(-1)
 
 
+@torch.library.custom_op("casebook_tests::version", mutates_args=())
+def version() -> int:
+    return 3
+
+
+def test_a_custom_operator_without_tensors_runs():
+    """Importing torchaudio calls one, and transformers imports that lazily."""
+    with batch_invariant():
+        assert version() == 3
+
+
 def zeros(x):
     return torch.zeros(len(x), dtype=torch.long, device=DEVICE)
 
