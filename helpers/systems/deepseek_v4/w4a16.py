@@ -34,14 +34,14 @@ __all__ = ["DEPTH", "TILES", "Plan", "Tile", "nvfp4_matmul"]
 def nvfp4_matmul(
     x: BFloat16[Tensor, "*tokens columns"], weight: NVFP4
 ) -> BFloat16[Tensor, "*tokens rows"]:
-    """`x @ weight.T`, summed in float32. For inference: it has no gradient.
+    """`x @ weight.T`, summed in float32. The gradient of `x` dequantises the weight, so it is slow.
 
     The same call gives the same bits, but another number of tokens may cut the sum differently.
     On a CPU it runs under Triton's interpreter, and also takes float32. Under `torch.compile` it is
     the custom operator `casebook::nvfp4_matmul`.
     """
-    if torch.compiler.is_compiling():
-        return _operator(x.detach(), weight.codes, weight.scales, weight.global_scale)
+    if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()):
+        return _operator(x, weight.codes, weight.scales, weight.global_scale)
     return _multiply(x, weight)
 
 
@@ -66,7 +66,7 @@ def _multiply(x: Tensor, weight: NVFP4) -> Tensor:
     return out if on_card else out.to(x.dtype)
 
 
-# Only compiled code goes through the operator, since a plain call would pay for its dispatch.
+# Only compiled code and autograd go through the operator: a plain call would pay for its dispatch.
 @torch.library.custom_op("casebook::nvfp4_matmul", mutates_args=())
 def _operator(x: Tensor, codes: Tensor, scales: Tensor, global_scale: Tensor) -> Tensor:
     return _multiply(x, NVFP4(codes, scales, global_scale))
@@ -75,6 +75,18 @@ def _operator(x: Tensor, codes: Tensor, scales: Tensor, global_scale: Tensor) ->
 @_operator.register_fake
 def _result_of(x: Tensor, codes: Tensor, scales: Tensor, global_scale: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:-1], codes.shape[0])
+
+
+def _save_weight(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:])
+
+
+def _backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    grad_input = grad_output.float() @ NVFP4(*ctx.saved_tensors).decode()
+    return grad_input.to(grad_output.dtype), None, None, None
+
+
+_operator.register_autograd(_backward, setup_context=_save_weight)
 
 
 class Plan:

@@ -141,6 +141,19 @@ def test_w4a16_is_one_operator_under_torch_compile():
     )
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_w4a16_passes_the_gradient_on_beside_a_residual(compiled):
+    weight, x = fp4.encode(torch.randn(48, 48)), torch.randn(2, 3, 48, requires_grad=True)
+
+    def block(x):
+        return x + nvfp4_matmul(x, weight)
+
+    block = torch.compile(block, backend="aot_eager", fullgraph=True) if compiled else block
+    right, grad_output = x + x @ weight.decode().T, torch.randn(2, 3, 48)
+    grads = [torch.autograd.grad(y, x, grad_output) for y in (block(x), right)]
+    assert compare(*grads).rel_l2 < 1e-6
+
+
 def test_w4a4_clips_at_the_calibrated_range():
     identity, scale = fp4.encode(torch.eye(16)), fp4.calibrate(torch.tensor(3.0))
     x = torch.tensor([[3.0, -1.5, 0.5, 0.3] * 4])
