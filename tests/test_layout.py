@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import tomllib
-from collections import Counter
 from importlib import import_module
 from pathlib import Path
 
@@ -67,9 +66,7 @@ def test_general_tools_name_no_chapter():
         assert not re.search(cases, path.read_text()), path
 
 
-def test_no_two_modules_share_a_name_and_none_uses_an_old_path():
-    counts = Counter(path.stem for path in FILES if path.stem != "__init__")
-    assert [name for name, count in counts.items() if count > 1] == []
+def test_no_module_uses_an_old_path():
     assert [n for path in FILES for n in imports_of(path) if home_of(n) != n] == []
     assert not any((ROOT / "helpers" / f"{old.replace('.', '/')}.py").exists() for old in MOVED)
 

@@ -19,6 +19,7 @@ import helpers
 from helpers import machine
 from helpers.errors import InputError
 from helpers.publish.learners import mark_added_cells
+from helpers.runtime.files import atomic_file
 
 PACKAGE = Path(helpers.__file__).resolve().parent
 SHIPPED = PACKAGE / "shipped"  # in a wheel, the notebooks and the book are here
@@ -162,12 +163,8 @@ def write_notebook(notebook: NotebookNode, path: Path) -> None:
 def write_whole(path: Path, content: bytes) -> None:
     """Replace a file in one step, so that no reader ever sees half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with atomic_file(path) as file:
+        file.write(content)
 
 
 def copy_tree(source: Path, target: Path, *left_out: str) -> None:
