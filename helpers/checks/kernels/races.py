@@ -100,7 +100,7 @@ def watching_stores() -> Iterator[Stores]:
         real(*arguments)  # which the interpreter carries out as a plain store
         stores.make_last_atomic()
 
-    notes = [
+    notes: list[tuple[str, Callable[..., None]]] = [
         ("set_grid_dim", launch),
         ("create_masked_store", store),
         ("create_atomic_rmw", update),

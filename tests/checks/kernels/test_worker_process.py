@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -109,25 +110,28 @@ kernel = torch.nn.Sequential(Layer())
 """
 LOAD_AND_CALL = """
 import sys, torch
-kernel, x = torch.load(sys.argv[1], weights_only=False)
-y = kernel(x)
-print([y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist(), x.storage_offset()])
+for file in sys.argv[1:]:
+    kernel, x = torch.load(file, weights_only=False)
+    y = kernel(x)
+    print([y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist(), x.storage_offset()])
 """
 
 
-@pytest.mark.parametrize("origin", ["a notebook cell", "a file that import cannot find"])
-def test_a_triton_kernel_reaches_another_process_from(origin, tmp_path, monkeypatch):
-    module = type(sys)("__main__" if "cell" in origin else "not_on_the_path")
-    file = tmp_path / "cell.py"
-    file.write_text(CELL)
-    module.__file__ = str(file)
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    exec(compile(CELL, file, "exec"), vars(module))
-    x = torch.arange(4.0)[1:].requires_grad_()
-    module.kernel(x)
-    kernel_pickle.save((module.kernel, x), tmp_path / "job.pt")
-    file.unlink()
-    command = [sys.executable, "-c", LOAD_AND_CALL, tmp_path / "job.pt"]
+def test_kernels_reach_another_process_from_a_cell_or_an_unimportable_file(tmp_path, monkeypatch):
+    jobs = []
+    for name in ("__main__", "not_on_the_path"):
+        module, file = ModuleType(name), tmp_path / f"{name}.py"
+        file.write_text(CELL)
+        module.__file__ = str(file)
+        monkeypatch.setitem(sys.modules, name, module)
+        exec(compile(CELL, file, "exec"), vars(module))
+        x = torch.arange(4.0)[1:].requires_grad_()
+        module.kernel(x)
+        jobs.append(tmp_path / f"{name}.pt")
+        kernel_pickle.save((module.kernel, x), jobs[-1])
+        file.unlink()
+    command = [sys.executable, "-c", LOAD_AND_CALL, *jobs]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == [[-6, -12, -18], [-6, -6, -6], 1]
+    right = [[-6, -12, -18], [-6, -6, -6], 1]
+    assert [json.loads(line) for line in done.stdout.splitlines()] == [right, right]
