@@ -78,6 +78,14 @@ def our_kernels():
             yield from (one for one in members if isinstance(one, triton.JITFunction))
 
 
+def source_with_callees(kernel):
+    """Return a kernel's source, with that of the Triton functions that it calls by name."""
+    names = kernel.fn.__code__.co_names
+    used = (kernel.fn.__globals__.get(name) for name in names)
+    callees = (one for one in used if isinstance(one, triton.JITFunction))
+    return kernel.src + "".join(map(source_with_callees, callees))
+
+
 def in_the_loop(kernel):
     """How often a step of the first loop changes a tile's layout, and loads with no prefetch."""
     loop = kernel.asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
@@ -109,7 +117,7 @@ if __name__ == "__main__":
         launch_nvfp4()
     else:
         launch_everything()
-    reached = "".join(kernel.src for kernel, _ in compiled)
+    reached = "".join(source_with_callees(kernel) for kernel, _ in compiled)
     launches = [
         {"name": one.name, "shared": one.metadata.shared, "cubin": len(one.asm["cubin"])}
         | {"arch": one.metadata.target.arch}
