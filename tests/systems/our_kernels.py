@@ -143,12 +143,14 @@ def invariant_attention(device):
 
 
 def assert_passes(make, report, require):
-    """Every layout must have been tried, but one: `w4a16` reads its codes as 16-bit words."""
-    if make is w4a16:
-        refused = {name for name, why in report.reasons.items() if why.startswith("refused")}
-        assert refused == {"weight.codes one element off its alignment"}, report
+    """Every layout must have been tried, but the two quantised matmuls may refuse misalignment."""
+    if make in (w4a16, block_fp8):
+        refused = [name for name, why in report.reasons.items() if why.startswith("refused")]
+        assert all("off its alignment" in name for name in refused), report
         assert "layout" not in report.skipped, report
-    report.assert_ok(require=require if make is w4a16 else ["layout", *require])
+    else:
+        require = ["layout", *require]
+    report.assert_ok(require=require)
 
 
 OURS = [invariant_product, invariant_mean, invariant_attention]

@@ -21,6 +21,7 @@ BY_COPY = ("layout", "reads-out-of-bounds", "writes-out-of-bounds", "overwrites-
 
 def note_coverage(subject: Subject) -> None:
     expected, case, log = subject.expected, subject.case, subject.log
+    log.hidden |= not subject.steady or "crash" in subject.found
     judged = expected.judged(subject.plain)
     for part, limit in judged.items():
         log.tolerances[part] = max(limit, log.tolerances.get(part, 0.0))

@@ -72,6 +72,7 @@ def check_kernel(
     except GpuLost as lost:
         if not any(finding.name == "crash" for finding in log.findings):
             raise ValueError(f"the GPU crashed outside the kernel's calls; {lost}") from lost
+        log.hidden = True
         log.notes.append("the GPU crashed in this process, so the other experiments did not run")
     return _report(log, job.cases)
 
@@ -127,10 +128,9 @@ def _smallest(log: Log, name: str) -> KernelFinding | None:
 
 def _not_looked_for(log: Log, cases: list[Case]) -> dict[str, str]:
     gpu, unsteady = any(case.on_gpu for case in cases), "the other findings would hide it"
-    hidden = any(one.name in ("nondeterministic", "error", "crash") for one in log.findings)
     why = {
-        "layout": unsteady if hidden else "no other layout ran",
-        "uninitialised": unsteady if hidden else "it allocates nothing that can be seen",
+        "layout": unsteady if log.hidden else "no other layout ran",
+        "uninitialised": unsteady if log.hidden else "it allocates nothing that can be seen",
         "reads-out-of-bounds": unsteady,
         "first-call": unsteady,
         "stale-state": unsteady,

@@ -5,10 +5,10 @@ import re
 
 WRAPPERS = ("BackwardFailed", "InterpreterError", "CompilationError")
 ACCIDENTS = (LookupError, ArithmeticError, AttributeError, NameError, MemoryError, RecursionError)
-BAD_ACCESS = re.compile(r"CUDA error|illegal memory|misaligned address|out of bounds", re.I)
+BAD_ACCESS = re.compile(r"CUDA error(?!.*NOT_SUPPORTED)|misaligned address|out of bounds", re.I)
 
 # Compiled code raises RuntimeError for a check and for an accident alike, so its words decide.
-UNSUPPORTED = r"support|not implemented|no available kernel"
+UNSUPPORTED = r"support|not implemented|no available kernel|invalid backend"
 OF_A_LAYOUT = UNSUPPORTED + r"|contiguous|stride|storage_offset|align|layout|(row|column).major"
 OF_A_SECOND_BACKWARD = UNSUPPORTED + r"|inplace|second time|retain_graph"
 

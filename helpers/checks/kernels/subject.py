@@ -38,6 +38,7 @@ class Log:
         looked_for: The findings whose experiment has run.
         reasons: Why an experiment did not run.
         incomplete: The findings that such an experiment could have shown.
+        hidden: Whether a finding on a case as it was given kept other experiments from running.
         errors: What the kernel raised on a case as it was given.
     """
 
@@ -51,6 +52,7 @@ class Log:
     errors: list[Exception] = field(default_factory=list)
     tolerances: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    hidden: bool = False
     calls: int = 0
     layouts: int = 0
 

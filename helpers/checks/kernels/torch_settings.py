@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.backends import cuda, cudnn
 
-SDPA_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
+SDPA_BACKENDS = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class TorchSettings:
     def current(cls) -> "TorchSettings":
         autocasting = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
         return cls(
-            {name: getattr(cuda, f"{name}_sdp_enabled")() for name in SDPA_BACKENDS},
+            {name: getattr(torch._C, f"_get_{name}_sdp_enabled")() for name in SDPA_BACKENDS},
             torch._C._get_sdp_priority_order(),
             cuda.matmul.fp32_precision == "tf32",
             {name: getattr(cudnn, name) for name in ("enabled", "benchmark", "deterministic")},
@@ -41,7 +41,7 @@ class TorchSettings:
     def apply(self) -> None:
         """Change this process for good."""
         for name, enabled in self.sdpa_enabled.items():
-            getattr(cuda, f"enable_{name}_sdp")(enabled)
+            getattr(torch._C, f"_set_sdp_use_{name}")(enabled)
         torch._C._set_sdp_priority_order(self.sdpa_order)
         cuda.matmul.allow_tf32 = self.tf32
         for name, value in self.cudnn_flags.items():

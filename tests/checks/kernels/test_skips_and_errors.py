@@ -43,6 +43,7 @@ def assert_cannot_require(report, name):
         raising(ValueError("no")),
         raising(RuntimeError("no")),
         raising(NotImplementedError()),
+        raising(RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")),
         lambda x: x.view(-1),
     ],
 )
