@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from helpers import first_divergence
+from helpers.cli import main
 from helpers.numerics.divergence import PartlyCompared
 from helpers.numerics.divergence.saving import trace
 from tests.numerics.small_models import Small
@@ -166,6 +167,7 @@ def test_a_rearranged_cache_passes_only_with_the_right_values(saved, layout):
         for paths in permutations([old, caching(layout, spoil)]):
             with pytest.raises(ValueError, match=r"holds NaN|different values"):
                 quietly(*paths)
+            assert main(["compare", *map(str, paths)]) == 2
 
 
 class Gated(nn.Module):

@@ -106,7 +106,7 @@ def coverage_of(pairing: Pairing) -> Coverage:
     )
 
 
-def require_what_matters(pairing: Pairing, coverage: Coverage) -> None:
+def require_what_matters(pairing: Pairing, coverage: Coverage, exact: bool) -> None:
     """Agreement is worth nothing unless it includes the result, and gradients if asked for."""
     a, b = pairing.a, pairing.b
     results = [a.made[MODEL][path] for call, path in _compared(pairing) if call == MODEL]
@@ -125,23 +125,21 @@ def require_what_matters(pairing: Pairing, coverage: Coverage) -> None:
         why = "both results hold a tensor that is all NaN; first_nonfinite names its source"
     elif a.has_gradients and b.has_gradients and not coverage.gradients:
         why = "the loss must be one number that depends on a parameter or an input"
-    _refuse(why or _shared_nonfinite(pairing), coverage)
-
-
-def require_matching_leftovers(pairing: Pairing, coverage: Coverage) -> None:
-    """Raise ValueError if the unpaired parts of the results, such as caches, may hide a bug."""
-    _refuse(_unlike_leftovers(pairing), coverage)
-
-
-def _refuse(why: str | None, coverage: Coverage) -> None:
+    why = why or _shared_nonfinite(pairing, exact) or _unlike_leftovers(pairing)
     if why:
         raise ValueError(f"nothing that was compared differs, but {why}\n{coverage}")
 
 
-def _shared_nonfinite(pairing: Pairing) -> str | None:
-    """Describe the first result or gradient that agrees mostly because NaN matches NaN."""
+def _shared_nonfinite(pairing: Pairing, exact: bool) -> str | None:
+    """Describe the first result or gradient that agrees mostly by being NaN or infinite in both.
+
+    `exact` asks only whether the values are the same, which two infinities are.
+    """
     for call, path in _compared(pairing):
-        if (call == MODEL or call.backward) and is_mostly_nonfinite(pairing.a.made[call][path]):
+        values = pairing.a.made[call][path]
+        if not (call == MODEL or call.backward) or (exact and not nans_in(values)):
+            continue
+        if is_mostly_nonfinite(values):
             what = f"result{path}"
             if call.backward:
                 what = f"the gradient of {path} in {call.module or 'the model itself'}"
@@ -150,7 +148,10 @@ def _shared_nonfinite(pairing: Pairing) -> str | None:
 
 
 def _unlike_leftovers(pairing: Pairing) -> str | None:
-    """Describe what is wrong with them. A part that only one model returns need only be finite."""
+    """Describe the unpaired parts of the results, such as caches, if they may hide a bug.
+
+    A part that only one model returns need only be finite.
+    """
     traces, leftovers = (pairing.a, pairing.b), []
     for side, trace, paired in zip("AB", traces, _sides(pairing), strict=True):
         parts = {

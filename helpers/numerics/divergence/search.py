@@ -14,7 +14,6 @@ from helpers.numerics import wrappers
 from helpers.numerics.divergence.coverage import (
     Coverage,
     coverage_of,
-    require_matching_leftovers,
     require_what_matters,
     warn_if_partial,
 )
@@ -98,9 +97,7 @@ def first_divergence(
         args_b = inputs if inputs_b is None else tuple(inputs_b)
         given = [(inputs, kwargs), (args_b, kwargs if kwargs_b is None else kwargs_b)]
         saved = _as_traces([model_a, model_b], given, select, gradients, loss)
-        found, traced = compare_traces(
-            *saved, exact=exact, dtype=dtype, names=names, leftovers=True
-        )
+        found, traced = compare_traces(*saved, exact=exact, dtype=dtype, names=names)
         if found is None:
             covered(traced)
         return found
@@ -133,8 +130,7 @@ def first_divergence(
             return first_fault(paired(shown_by.a.run, shown_by.b.run), dtype, exact)
 
         return with_culprit(replace(found, coverage=coverage), shown_by, dtype, again)
-    require_what_matters(pairing, coverage)
-    require_matching_leftovers(pairing, coverage)
+    require_what_matters(pairing, coverage, exact)
     covered(coverage)
     return None
 

@@ -7,12 +7,7 @@ import torch
 
 from helpers.errors import InputError
 from helpers.numerics.divergence import circumstances
-from helpers.numerics.divergence.coverage import (
-    TraceCoverage,
-    coverage_of,
-    require_matching_leftovers,
-    require_what_matters,
-)
+from helpers.numerics.divergence.coverage import TraceCoverage, coverage_of, require_what_matters
 from helpers.numerics.divergence.first_fault import placed
 from helpers.numerics.divergence.likeness import alike
 from helpers.numerics.divergence.outcome import SEALED, Divergence
@@ -33,12 +28,8 @@ def compare_traces(
     dtype: torch.dtype | None = None,
     names: Mapping[str, str] | None = None,
     tolerance: float | None = None,
-    leftovers: bool = False,
 ) -> tuple[Divergence | None, TraceCoverage]:
-    """The first divergence, if any, and the coverage. Agreement in nothing that matters raises.
-
-    With `leftovers`, so does an unpaired cache that may hide a bug. Without, the caller checks it.
-    """
+    """The first divergence, if any, and the coverage. Agreement in nothing that matters raises."""
     inputs = circumstances.changed_inputs(a.circumstances, b.circumstances)
     searches: list[SavedSearch] = []
 
@@ -80,9 +71,7 @@ def compare_traces(
         why = "a near-tie changed the gradients, so they were not compared; trace both in float32"
         raise InputError(f"no module is wrong beyond rounding, but {why}\n{coverage}")
     try:
-        require_what_matters(pairing, coverage)
-        if leftovers:
-            require_matching_leftovers(pairing, coverage)
+        require_what_matters(pairing, coverage, exact)
     except ValueError as error:
         raise InputError(str(error)) from None
     return None, coverage
