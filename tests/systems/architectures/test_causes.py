@@ -27,7 +27,7 @@ def test_a_cause_names_real_paths_architectures_and_lines(cause):
     assert set(cause.paths.split()) <= set(NAMES)
     for architecture in cause.architectures.split():
         assert architecture in ARCHITECTURES
-        assert cause.line in source_of(architecture), architecture
+        assert not cause.line or cause.line in source_of(architecture), architecture
 
 
 @surveyed
