@@ -131,7 +131,7 @@ def parser() -> Parser:
         action="store_true",
         help="shrink it, and seed its weights; MODEL may then be an architecture, such as gemma2",
     )
-    check.add_argument("--paths", metavar="A,B", help="the paths to try; default: the usual ones")
+    check.add_argument("--paths", metavar="A,B", help="the paths to try; default: all of them")
     check.add_argument("--attention", metavar="A,B", help="implementations to hold against eager")
     check.add_argument(
         "--dtype", choices=("float32", "bfloat16", "float16"), help="to run in; default: float32"
