@@ -31,9 +31,9 @@ def total(
 def mean(
     x: Values, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Values:
-    """Return `torch.mean`. An RMSNorm's, over the last axis, takes one kernel launch."""
+    """Return `torch.mean`. On a GPU an RMSNorm's, over the last axis, takes one kernel launch."""
     x = x.to(dtype or x.dtype)
-    in_one_launch = _axes(x, dim) == [x.ndim - 1] and x.dtype != torch.float64
+    in_one_launch = x.is_cuda and _axes(x, dim) == [x.ndim - 1] and x.dtype != torch.float64
     return _reduce(row_mean if in_one_launch else _exact_mean, x, dim, keepdim).to(x.dtype)
 
 

@@ -6,9 +6,7 @@ import triton.language as tl
 from jaxtyping import Float, Float64
 from torch import Tensor
 
-from helpers.interpreter import require_interpreter
-
-TILE, INTERPRETED_TILE = 4096, 2**16  # values that a program loads at once
+TILE = 4096  # values that a program loads at once
 
 
 def row_sum(x: Float[Tensor, "*rows width"]) -> Float64[Tensor, "*rows"]:
@@ -16,20 +14,35 @@ def row_sum(x: Float[Tensor, "*rows width"]) -> Float64[Tensor, "*rows"]:
 
     Each term is truncated 59 bits below the leading bit of its row's largest.
     """
-    if not x.is_cuda:
-        require_interpreter()
-    count, width = x.shape[:-1].numel(), x.shape[-1]
-    rows = x.reshape(count, width).to(torch.promote_types(x.dtype, torch.float32)).contiguous()
-    out = rows.new_zeros(count, dtype=torch.float64)
-    if rows.numel():
-        tile = TILE if x.is_cuda else INTERPRETED_TILE
-        block = min(max(triton.next_power_of_2(width), 16), tile)
-        together = tile // block if x.is_cuda else min(tile // block, triton.next_power_of_2(count))
-        with torch.cuda.device_of(rows):
-            _sums[(triton.cdiv(count, together),)](
-                rows, out, count, width, together, block, num_warps=16
-            )
-    return out.view(x.shape[:-1])
+    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    if not rows.numel():
+        return x.new_zeros(x.shape[:-1], dtype=torch.float64)
+    return (sum_in_triton if x.is_cuda else sum_in_pytorch)(rows).view(x.shape[:-1])
+
+
+def sum_in_pytorch(rows: Float[Tensor, "rows width"]) -> Float64[Tensor, " rows"]:
+    """Return the kernel's result without Triton, which a GPU process cannot run on a CPU tensor."""
+    rows = rows.double()
+    finite = rows.isfinite()
+    terms = rows.where(finite, 0.0)
+    exponent = (terms.abs().amax(1).view(torch.int64) >> 52).clamp(min=30)
+    unit = ((exponent - 29) << 52).view(torch.float64)
+    scaled = terms / unit[:, None]
+    high, low = scaled.long().sum(1), (scaled.frac() * 2.0**30).long().sum(1)
+    return (high.double() + low.double() * 2.0**-30) * unit + rows.where(~finite, 0.0).sum(1)
+
+
+def sum_in_triton(rows: Float[Tensor, "rows width"]) -> Float64[Tensor, " rows"]:
+    """Return the sums from one launch, with no temporary in float64."""
+    count, width = rows.shape
+    rows = rows.to(torch.promote_types(rows.dtype, torch.float32)).contiguous()
+    out = rows.new_empty(count, dtype=torch.float64)
+    block = min(max(triton.next_power_of_2(width), 16), TILE)
+    together = TILE // block
+    with torch.cuda.device_of(rows):
+        grid = (triton.cdiv(count, together),)
+        _sums[grid](rows, out, count, width, together, block, num_warps=16)
+    return out
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -6,11 +6,12 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from helpers import compare
-from helpers.systems.batch_invariance.row_sum import row_sum
+from helpers.systems.batch_invariance.row_sum import row_sum, sum_in_pytorch, sum_in_triton
 from helpers.systems.batch_invariance.switch import batch_invariant
 from tests.systems.batch_invariance.setting import DEVICE, GPU, assert_bitwise, values
 
@@ -240,6 +241,26 @@ def test_the_fixed_point_sum_is_as_exact_as_float64(scale):
     x = values(3, 70_001).double() * scale
     expected = [math.fsum(row) for row in x.tolist()]
     assert row_sum(x).tolist() == pytest.approx(expected, rel=1e-15, abs=1e-14 * scale)
+
+
+@pytest.mark.parametrize("width", [3, 5000])
+def test_the_sums_kernel_is_bitwise_its_pytorch_version(width):
+    x = (20 * values(5, width)).exp() * values(5, width, 1)[..., 0]
+    x[0], x[1, 1], x[2] = 0, -math.inf, 1e-42
+    assert_bitwise(sum_in_triton(x), sum_in_pytorch(x))
+
+
+def test_a_cpu_tensor_is_reduced_without_the_interpreter(monkeypatch):
+    """As when a program on a GPU averages the logprobs that it has copied to the host."""
+    monkeypatch.setattr("triton.language.sum", triton.JITFunction.__new__(triton.JITFunction))
+    x = values(3, 50).cpu()
+
+    def statistics():
+        return x.sum(), x.mean(-1), x.std(), x.softmax(-1)
+
+    with batch_invariant():
+        ours = statistics()
+    torch.testing.assert_close(ours, statistics())
 
 
 def test_edge_cases_are_pytorchs():
