@@ -2,17 +2,12 @@
 
 import inspect
 import json
-import signal
 import subprocess
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from tempfile import TemporaryFile
-from typing import IO, Any
-
-import psutil
+from typing import Any
 
 from helpers.errors import InputError
 
@@ -65,48 +60,3 @@ def _source_of(function: Callable[..., Any]) -> str:
         with suppress(OSError, TypeError):
             return textwrap.dedent(inspect.getsource(function))
     raise InputError(f"{function!r} must be written with `def`, in a file or a notebook's cell")
-
-
-@dataclass(frozen=True)
-class Ended:
-    status: int | None  # None after a time-out, and negative after a signal
-    stdout: str
-    stderr: str
-
-    def __str__(self) -> str:
-        if self.status is None:
-            return "timed out"
-        if self.status < 0:
-            return f"killed by signal {-self.status} ({signal.strsignal(-self.status)})"
-        return f"exit {self.status}"
-
-
-def run_to_end(
-    command: Sequence[str], variables: Mapping[str, str], timeout: float | None = None
-) -> Ended:
-    """Run a command with no shell and no input. A time-out or Ctrl-C ends its children too."""
-    with TemporaryFile() as out, TemporaryFile() as err:  # a stray child would hold a pipe open
-        process = subprocess.Popen(
-            command, env=variables, stdin=subprocess.DEVNULL, stdout=out, stderr=err
-        )
-        try:
-            status = process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            if process.poll() is None:
-                _kill_family(process.pid)
-                process.wait()
-        return Ended(status, _text_of(out), _text_of(err))
-
-
-def _kill_family(pid: int) -> None:
-    parent = psutil.Process(pid)
-    for one in (parent, *parent.children(recursive=True)):
-        with suppress(psutil.Error):
-            one.kill()
-
-
-def _text_of(file: IO[bytes]) -> str:
-    file.seek(0)
-    return file.read().decode(errors="backslashreplace")

@@ -1,16 +1,32 @@
 """Run a command and capture its output in memory, so that a full disk cannot lose any."""
 
 import math
+import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import psutil
 
-from helpers.isolated import Ended
-
 POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Ended:
+    """How a command ended, and what it printed."""
+
+    status: int | None  # None after a time-out, and negative after a signal
+    stdout: str
+    stderr: str
+
+    def __str__(self) -> str:
+        if self.status is None:
+            return "timed out"
+        if self.status < 0:
+            return f"killed by signal {-self.status} ({signal.strsignal(-self.status)})"
+        return f"exit {self.status}"
 
 
 def run_captured(

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from helpers.checks.kernels.kernel_pickle import save
 from helpers.checks.kernels.one_call import said
 from helpers.checks.kernels.torch_settings import TorchSettings
-from helpers.isolated import run_to_end
+from helpers.runtime.process import run_captured
 
 WORKER = "helpers.checks.kernels.kernel_worker"
 IN_WORKER = "CASEBOOK_KERNEL_WORKER"  # an environment variable
@@ -58,7 +58,7 @@ def rehearse(job: Any, timeout: float) -> Rehearsal:
             return Rehearsal(problem=f"it cannot be sent to a worker process ({said(error)})")
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         variables = os.environ | {"PYTHONPATH": path, IN_WORKER: "1"}
-        ended = run_to_end([sys.executable, "-P", "-m", WORKER, folder, str(timeout)], variables)
+        ended = run_captured([sys.executable, "-P", "-m", WORKER, folder, str(timeout)], variables)
         if ended.status:
             last_line = ended.stderr.strip().rpartition("\n")[2]
             return Rehearsal(problem=f"the worker process failed ({ended}: {last_line})")

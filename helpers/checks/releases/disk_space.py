@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from helpers.errors import InputError
-from helpers.isolated import Ended
+from helpers.runtime.process import Ended
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # "File too large" alone could be a library's own message, so it needs its context.

@@ -17,8 +17,7 @@ from packaging.utils import canonicalize_name
 from helpers import usage
 from helpers.checks.releases import child_startup, disk_space
 from helpers.checks.releases.installing import SHEBANG, Release, found_in
-from helpers.isolated import Ended
-from helpers.runtime.process import run_captured
+from helpers.runtime.process import Ended, run_captured
 
 STRAYS = {"test", "tests", "docs", "examples", "benchmarks", "scripts"}  # shipped by mistake
 MOST_HIDDEN = 4

@@ -12,8 +12,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 
 from helpers.errors import InputError
-from helpers.isolated import Ended
-from helpers.runtime.process import run_captured
+from helpers.runtime.process import Ended, run_captured
 
 SOURCES = ("index-url", "extra-index-url", "find-links", "no-index")
 CONNECTION = (

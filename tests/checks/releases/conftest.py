@@ -15,7 +15,7 @@ import pytest
 
 from helpers.checks.releases import pip_settings
 from helpers.cli import main
-from helpers.isolated import Ended
+from helpers.runtime.process import Ended
 
 RIGHT, WRONG = "def add(a, b): return a + b\n", "def add(a, b): return a - b\n"
 SCRIPT = "def main(): return add(2, 1) != 3\n"
