@@ -121,6 +121,8 @@ class Eagle3Attention(nn.Module):
         if q.dtype not in ((torch.bfloat16, torch.float16) if q.is_cuda else (torch.float32,)):
             raise ValueError(f"it takes 16-bit floats on a GPU and float32 on a CPU, not {q.dtype}")
         alive = x.new_ones(x.shape[:2]) if alive is None else alive
+        if not x.is_cuda:  # Triton's interpreter would refuse a mask in bfloat16
+            alive = alive != 0
         step = Step(positions, self.frequencies, alive, padded, packing)
         return self.o_proj(self._attend(q, k, v, step, cache).flatten(2))
 
