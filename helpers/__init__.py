@@ -1,77 +1,104 @@
-"""The Kernel Casebook's toolkit.
+"""The Kernel Casebook's toolkit: every tool, and every type that one returns.
 
 Names load on first use, which keeps the command line quick.
 """
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from helpers import aliases, usage
+from helpers.runtime import usage
 
 if TYPE_CHECKING:
+    from helpers.checkpoints.audit import audit
+    from helpers.checkpoints.audit_report import Audit, AuditFinding
     from helpers.checkpoints.weights import load_weight
     from helpers.checks.decode import check_decode
     from helpers.checks.kernels.kernel_check import check_kernel
+    from helpers.checks.kernels.kernel_report import KernelFinding, KernelReport
     from helpers.checks.models.consistency import check_model
+    from helpers.checks.models.model_report import Disagreement, ModelCheck
     from helpers.checks.models.tiny import tiny_model
+    from helpers.checks.parity import Outcome, Parity
+    from helpers.checks.precision.losses import LostPrecision
     from helpers.checks.precision.precision_check import check_precision
+    from helpers.checks.precision.precision_report import PrecisionReport
     from helpers.checks.releases.calling import in_release, in_releases
     from helpers.checks.samplers.sampler_check import check_sampler
-    from helpers.numerics.comparison import compare
+    from helpers.checks.samplers.sampler_report import SamplerFinding, SamplerReport
+    from helpers.numerics.comparison import Comparison, compare
     from helpers.numerics.diagnosis.experiments import diagnose
+    from helpers.numerics.diagnosis.finding import DiagnosisFinding
+    from helpers.numerics.diagnosis.verdict import Diagnosis
+    from helpers.numerics.divergence.coverage import Coverage, PartlyCompared
+    from helpers.numerics.divergence.layer_errors import Layer
+    from helpers.numerics.divergence.outcome import Divergence
     from helpers.numerics.divergence.saving import trace
     from helpers.numerics.divergence.search import first_divergence
-    from helpers.numerics.nonfinite import first_nonfinite
+    from helpers.numerics.nonfinite import NonFinite, first_nonfinite
+    from helpers.numerics.report import CheckReport, Finding, Report, Skip
     from helpers.numerics.shrinking import shrink
+    from helpers.performance.benchmark_results import Benchmark, Point
     from helpers.performance.benchmarking import benchmark
-
-__all__ = [
-    "benchmark",
-    "check_decode",
-    "check_kernel",
-    "check_model",
-    "check_precision",
-    "check_sampler",
-    "compare",
-    "diagnose",
-    "first_divergence",
-    "first_nonfinite",
-    "in_release",
-    "in_releases",
-    "load_weight",
-    "shrink",
-    "tiny_model",
-    "trace",
-]
+    from helpers.performance.generated_code import compile_and_read
+    from helpers.performance.timing import Timing, time_calls
 
 _HOMES = {
-    "benchmark": "performance.benchmarking",
-    "check_decode": "checks.decode",
-    "check_kernel": "checks.kernels.kernel_check",
-    "check_model": "checks.models.consistency",
-    "check_precision": "checks.precision.precision_check",
-    "check_sampler": "checks.samplers.sampler_check",
-    "compare": "numerics.comparison",
-    "diagnose": "numerics.diagnosis",
-    "first_divergence": "numerics.divergence",
-    "first_nonfinite": "numerics.nonfinite",
-    "in_release": "checks.releases.calling",
-    "in_releases": "checks.releases.calling",
-    "load_weight": "checkpoints.weights",
-    "shrink": "numerics.shrinking",
-    "tiny_model": "checks.models.tiny",
-    "trace": "numerics.divergence.saving",
+    "audit": "helpers.checkpoints.audit",
+    "Audit": "helpers.checkpoints.audit_report",
+    "AuditFinding": "helpers.checkpoints.audit_report",
+    "load_weight": "helpers.checkpoints.weights",
+    "check_decode": "helpers.checks.decode",
+    "check_kernel": "helpers.checks.kernels.kernel_check",
+    "KernelFinding": "helpers.checks.kernels.kernel_report",
+    "KernelReport": "helpers.checks.kernels.kernel_report",
+    "check_model": "helpers.checks.models.consistency",
+    "Disagreement": "helpers.checks.models.model_report",
+    "ModelCheck": "helpers.checks.models.model_report",
+    "tiny_model": "helpers.checks.models.tiny",
+    "Outcome": "helpers.checks.parity",
+    "Parity": "helpers.checks.parity",
+    "LostPrecision": "helpers.checks.precision.losses",
+    "check_precision": "helpers.checks.precision.precision_check",
+    "PrecisionReport": "helpers.checks.precision.precision_report",
+    "in_release": "helpers.checks.releases.calling",
+    "in_releases": "helpers.checks.releases.calling",
+    "check_sampler": "helpers.checks.samplers.sampler_check",
+    "SamplerFinding": "helpers.checks.samplers.sampler_report",
+    "SamplerReport": "helpers.checks.samplers.sampler_report",
+    "Comparison": "helpers.numerics.comparison",
+    "compare": "helpers.numerics.comparison",
+    "diagnose": "helpers.numerics.diagnosis.experiments",
+    "DiagnosisFinding": "helpers.numerics.diagnosis.finding",
+    "Diagnosis": "helpers.numerics.diagnosis.verdict",
+    "Coverage": "helpers.numerics.divergence.coverage",
+    "PartlyCompared": "helpers.numerics.divergence.coverage",
+    "Layer": "helpers.numerics.divergence.layer_errors",
+    "Divergence": "helpers.numerics.divergence.outcome",
+    "trace": "helpers.numerics.divergence.saving",
+    "first_divergence": "helpers.numerics.divergence.search",
+    "NonFinite": "helpers.numerics.nonfinite",
+    "first_nonfinite": "helpers.numerics.nonfinite",
+    "CheckReport": "helpers.numerics.report",
+    "Finding": "helpers.numerics.report",
+    "Report": "helpers.numerics.report",
+    "Skip": "helpers.numerics.report",
+    "shrink": "helpers.numerics.shrinking",
+    "Benchmark": "helpers.performance.benchmark_results",
+    "Point": "helpers.performance.benchmark_results",
+    "benchmark": "helpers.performance.benchmarking",
+    "compile_and_read": "helpers.performance.generated_code",
+    "Timing": "helpers.performance.timing",
+    "time_calls": "helpers.performance.timing",
 }
+__all__ = sorted(_HOMES)
 
 usage.watch_if_asked()
-sys.meta_path.insert(0, aliases.AliasFinder())
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'helpers' has no attribute {name!r}")
-    return getattr(import_module(f"helpers.{_HOMES[name]}"), name)
+    return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

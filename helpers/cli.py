@@ -10,7 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from helpers.errors import Failure, InputError, one_line
+from helpers.runtime.errors import Failure, InputError
+from helpers.runtime.text import one_line
 
 TENSORS = "checkpoints.tensor_commands"
 MODELS = "checks.models.model_command"

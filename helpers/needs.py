@@ -11,7 +11,9 @@ from pathlib import Path
 
 import torch
 
-from helpers import cards, machine
+from helpers.runtime import machine
+from helpers.runtime.gpu import GIB, available, too_old
+from helpers.runtime.text import in_short
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,13 @@ def gpu_memory(gib: float) -> Need:
     name = f"{gib:.3g} GiB of free GPU memory"
     if machine.chosen.get("device") == "cpu" or not torch.cuda.is_available():
         return Need(name, False)
-    free = cards.available() / cards.GIB
+    free = available() / GIB
     return Need(name if free >= gib else f"{name} (there are {free:.1f})", free >= gib)
 
 
 def scratch_space(gib: float) -> Need:
     """This much more can be written to the folder for temporary files."""
-    free = shutil.disk_usage(tempfile.gettempdir()).free / cards.GIB
+    free = shutil.disk_usage(tempfile.gettempdir()).free / GIB
     return Need(f"{gib:.3g} GiB of disk for temporary files", free >= gib)
 
 
@@ -60,8 +62,7 @@ def package(name: str, *modules: str) -> Need:
             for module in modules or [name.replace("-", "_")]:
                 import_module(module)
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0][:200]
-        return Need(f"{name} (importing it gives {type(error).__name__}: {first_line})", False)
+        return Need(f"{name} (importing it gives {in_short(error)})", False)
     return Need(name, True)
 
 
@@ -69,7 +70,7 @@ def triton_on_gpu() -> Need:
     """Triton can run on this card. It needs no CUDA compiler, but builds its launchers from C."""
     if not torch.cuda.is_available():
         return Need("a CUDA GPU", False)
-    if newer := cards.too_old():
+    if newer := too_old():
         return Need(newer, False)
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     headers = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")

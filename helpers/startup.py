@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from helpers import machine, needs
-from helpers.interpreter import interpret_triton
+from helpers import needs
+from helpers.runtime import machine
+from helpers.runtime.interpreter import interpret_triton
 
 
 def prepare(device: str, seed: int, packages: Sequence[str], gib: float, triton: bool) -> str:

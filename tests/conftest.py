@@ -56,7 +56,7 @@ def shown(monkeypatch):
 @pytest.fixture
 def card(monkeypatch):
     """card(name, capability) makes torch describe such a GPU. Nothing can run on it."""
-    monkeypatch.setattr("helpers.machine.chosen", {})
+    monkeypatch.setattr("helpers.runtime.machine.chosen", {})
 
     def describe(name, capability, gib=24, others_gib=0, cap=1.0, held_gib=0):
         total, held = gib * 2**30, held_gib * 2**30

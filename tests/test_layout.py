@@ -1,22 +1,18 @@
-"""What may import what, and that every released import path still works."""
+"""What may import what, and that the documented names are where the manual says."""
 
 import ast
 import re
-import subprocess
-import sys
 import tomllib
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from helpers.aliases import EMPTIED, MOVED, home_of
+import helpers
 
 ROOT = Path(__file__).parents[1]
 FILES = sorted((ROOT / "helpers").rglob("*.py"))
 GENERAL = ("numerics", "checks", "performance", "checkpoints")
-LINES = (ROOT / "tests/released_names.txt").read_text().splitlines()[1:]
-RELEASED = {module: names for module, *names in map(str.split, LINES)}
 
 
 def name_of(path):
@@ -66,35 +62,33 @@ def test_general_tools_name_no_chapter():
         assert not re.search(cases, path.read_text()), path
 
 
-def test_no_module_uses_an_old_path():
-    assert [n for path in FILES for n in imports_of(path) if home_of(n) != n] == []
-    assert not any((ROOT / "helpers" / f"{old.replace('.', '/')}.py").exists() for old in MOVED)
-
-
 def test_the_wheel_lists_every_package():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert {name_of(p) for p in FILES if p.stem == "__init__"} == set(listed) - {"helpers.shipped"}
 
 
-@pytest.mark.parametrize("old", RELEASED)
-def test_a_released_path_gives_the_same_objects(old):
-    module = import_module(old)
-    assert old in EMPTIED or module is import_module(home_of(old))
-    for name in RELEASED[old]:
-        value = getattr(module, name)
-        if getattr(value, "__module__", "").startswith("helpers.") and hasattr(value, "__name__"):
-            assert home_of(value.__module__) == value.__module__  # no second copy was loaded
+def test_each_export_loads_from_where_type_checkers_are_told_that_it_is():
+    told = set(imports_of(ROOT / "helpers/__init__.py"))
+    for name in helpers.__all__:
+        assert f"{getattr(helpers, name).__module__}.{name}" in told
 
 
-def test_an_old_path_works_as_the_first_import_in_every_spelling():
-    script = """
-import helpers.checkpoints.megatron.geometry as old
-from helpers.checkpoints.megatron import geometry
-from helpers.references import split_kv
-import helpers.systems.mamba2.megatron.geometry as new, helpers.references.split_kv
-assert old is geometry is new and new.__name__ == new.__spec__.name
-assert split_kv is helpers.references.split_kv is helpers.systems.flash_decode.split_kv
-import helpers.kernels.nothing
-"""
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
-    assert done.stderr.endswith("No module named 'helpers.kernels.nothing'\n")
+@pytest.mark.parametrize(
+    "path",
+    """
+    checkpoints.audit.audit checkpoints.dumps.Dump checkpoints.fp4.encode checkpoints.fp4.NVFP4
+    checkpoints.pretrained.pretrained checkpoints.reader.Checkpoint checkpoints.weights.load_weight
+    checks.decode.check_decode checks.kernels.kernel_check.check_kernel
+    checks.models.consistency.check_model checks.models.tiny.tiny_model
+    checks.precision.precision_check.check_precision checks.releases.calling.in_release
+    checks.releases.calling.in_releases checks.samplers.sampler_check.check_sampler needs.gpu
+    numerics.comparison.compare numerics.diagnosis.experiments.diagnose
+    numerics.divergence.saving.trace numerics.divergence.search.first_divergence
+    numerics.nonfinite.first_nonfinite numerics.shrinking.shrink performance.benchmarking.benchmark
+    performance.exclusive.alone performance.generated_code.compile_and_read
+    performance.timing.graphed performance.timing.seconds performance.timing.time_calls
+    """.split(),  # noqa: SIM905
+)
+def test_a_function_lives_where_a_released_manual_showed_it(path):
+    module, _, name = f"helpers.{path}".rpartition(".")
+    assert getattr(import_module(module), name).__module__ == module

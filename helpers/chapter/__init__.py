@@ -7,7 +7,7 @@ from helpers.chapter.exercises import Exercise
 from helpers.chapter.figures import COLORS, figure, pipeline, show, slider
 from helpers.chapter.run_facts import environment, start
 from helpers.chapter.text import excerpt, listing, note, table
-from helpers.editing import edited_copy
+from helpers.runtime.editing import edited_copy
 
 __all__ = [
     "COLORS",

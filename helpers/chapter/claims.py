@@ -5,14 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from helpers.chapter import replay
-from helpers.chapter.claim_cards import TONES, details, show_claim
+from helpers.chapter.claim_cards import details, show_claim
 from helpers.chapter.conditions import Condition
 from helpers.claim_status import check_mend
-from helpers.machine import version
 from helpers.needs import Need
+from helpers.runtime.machine import version
 from helpers.values import plain
-
-__all__ = ["TONES", "ClaimFailed", "Need", "claim", "error_of"]
 
 
 class ClaimFailed(AssertionError):

@@ -5,9 +5,9 @@ from html import escape
 
 import torch
 
-from helpers import machine
 from helpers.chapter import recorded, replay
 from helpers.chapter.text import card, emit, table
+from helpers.runtime import machine
 from helpers.startup import prepare
 
 

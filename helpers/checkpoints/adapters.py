@@ -15,7 +15,7 @@ from helpers.checkpoints.reader import Checkpoint
 from helpers.checkpoints.roles import group_by_module
 from helpers.checkpoints.shards import Entry, read_header
 from helpers.checkpoints.weight_files import ADAPTER
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 ADAPTER_CONFIG = "adapter_config.json"
 CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")  # their c_attn, c_fc and c_proj are not Linear

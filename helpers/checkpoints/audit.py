@@ -7,12 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from helpers.checkpoints.adapters import CONV1D_MODELS
-from helpers.checkpoints.audit_report import SHOWN, Audit, Finding
+from helpers.checkpoints.audit_report import Audit, AuditFinding
 from helpers.checkpoints.completeness import against_model
 from helpers.checkpoints.declared import read_rules
 from helpers.checkpoints.formats import PLAIN, Problem, Stored, holds_codes, identify
 from helpers.checkpoints.inventory import (
-    NUMBERED,
     broken_promises,
     module_of,
     rival_weights,
@@ -26,9 +25,7 @@ from helpers.checkpoints.scales import bad_values, live_scales
 from helpers.checkpoints.shards import Entry
 from helpers.checkpoints.unpacked_shapes import Unpacked, unpacked, weight_name
 from helpers.checkpoints.weights import multiplier
-from helpers.numerics.report import counted
-
-__all__ = ["FUSED", "MAYBE_NOT_LINEAR", "NUMBERED", "SHOWN", "Audit", "Finding", "audit"]
+from helpers.runtime.text import counted
 
 # Layers that engines join into one matrix, which then has one global scale.
 FUSED = {
@@ -76,7 +73,7 @@ def audit(folder: str | os.PathLike[str]) -> Audit:
                 *stored.problems,
                 *bad_values(stored, rule.unpacked),
             ]
-            findings += [Finding(module, *problem) for problem in problems]
+            findings += [AuditFinding(module, *problem) for problem in problems]
     for name in [name for name, entry in others.items() if _may_be_packed(entry, formats)]:
         formats[name] = "unknown"
         del others[name]
@@ -147,24 +144,24 @@ def _calibrated(modules: Whole) -> dict[str, bool]:
     }
 
 
-def _lacking_input_scales(modules: Whole) -> Iterator[Finding]:
+def _lacking_input_scales(modules: Whole) -> Iterator[AuditFinding]:
     """A checkpoint with no input scale at all is taken for a weight-only one."""
     calibrated = _calibrated(modules)
     if any(calibrated.values()):
         for name in (name for name, scaled in calibrated.items() if not scaled):
-            yield Finding(name, "missing-scale", "it has no input scale, though its peers do")
+            yield AuditFinding(name, "missing-scale", "it has no input scale, though its peers do")
 
 
-def _other_scales(tensors: Mapping[str, Entry]) -> Iterator[Finding]:
+def _other_scales(tensors: Mapping[str, Entry]) -> Iterator[AuditFinding]:
     """Yield what is wrong with AWQ's scales, and with the KV cache's where attention holds them."""
     for name, entry in tensors.items():
         module, _, role = name.rpartition(".")
         if role in ("k_scale", "v_scale", "pre_quant_scale"):
             problems = bad_values(Stored("fp32", {"k_scale": entry}))
-            yield from (Finding(module, *problem) for problem in problems)
+            yield from (AuditFinding(module, *problem) for problem in problems)
 
 
-def _non_finite(entries: Mapping[str, Entry], modules: Whole) -> Iterator[Finding]:
+def _non_finite(entries: Mapping[str, Entry], modules: Whole) -> Iterator[AuditFinding]:
     """Yield each tensor with NaN or infinity, except packed bits and scales already examined."""
     passed: set[str] = set()
     for stored, rule in modules.values():
@@ -175,10 +172,10 @@ def _non_finite(entries: Mapping[str, Entry], modules: Whole) -> Iterator[Findin
         counts = zip(count_non_finite(entries[name]), ("NaN", "infinite value"), strict=True)
         if found := " and ".join(counted(count, kind) for count, kind in counts if count):
             code = "non-finite-scale" if "scale" in name.rpartition(".")[2] else "non-finite-weight"
-            yield Finding(module_of(name), code, f"{name} has {found}")
+            yield AuditFinding(module_of(name), code, f"{name} has {found}")
 
 
-def _fused_scales(modules: Whole) -> Iterator[Finding]:
+def _fused_scales(modules: Whole) -> Iterator[AuditFinding]:
     groups: dict[tuple[str, tuple[str, ...]], dict[str, float]] = defaultdict(dict)
     for name, (stored, _) in modules.items():
         parent, _, last = name.rpartition(".")
@@ -195,7 +192,7 @@ def _fused_scales(modules: Whole) -> Iterator[Finding]:
         for name, value in scales.items():
             if not math.isclose(value, usual, rel_tol=1e-5):
                 message = f"engines fuse these under one global scale, but they differ: {listed}"
-                yield Finding(name, "fused-scale-mismatch", message)
+                yield AuditFinding(name, "fused-scale-mismatch", message)
 
 
 def _skipped(modules: Whole) -> Iterator[str]:

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from helpers.errors import one_line
+from helpers.numerics.report import Report
+from helpers.runtime.text import one_line
 
 SHOWN = 10  # findings of one code in the text report
 
 
-class Finding(NamedTuple):
+class AuditFinding(NamedTuple):
     """`module` is a file's name where the finding is about a file. The manual lists the codes."""
 
     module: str
@@ -20,7 +21,7 @@ class Finding(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Audit:
+class Audit(Report):
     """Each module's format, the findings, and an account of everything else.
 
     Attributes:
@@ -31,7 +32,7 @@ class Audit:
     """
 
     modules: Mapping[str, str]
-    findings: tuple[Finding, ...]
+    findings: tuple[AuditFinding, ...]
     tensors: int = 0
     other_tensors: Mapping[str, str] = field(default_factory=dict)
     unread_files: tuple[str, ...] = ()
@@ -47,10 +48,7 @@ class Audit:
         """No finding, and something was examined. The audit is falsy otherwise."""
         return self.examined > 0 and not self.findings
 
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
         lines = _table(self.modules)
         if self.other_tensors:
             lines += ["", "other tensors:", *_table(self.other_tensors)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from helpers.errors import in_short
+from helpers.runtime.text import in_short
 
 LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 MOST_LAYERS = 10_000

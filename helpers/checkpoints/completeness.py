@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from helpers.checkpoints.audit_report import Finding
+from helpers.checkpoints.audit_report import AuditFinding
 from helpers.checkpoints.blueprint import NotBuiltError, build
 from helpers.checkpoints.inventory import NUMBERED
 from helpers.checkpoints.layouts import Shape
@@ -16,7 +16,7 @@ from helpers.checkpoints.numbering import draft_layers, misnumbered
 from helpers.checkpoints.reader import Checkpoint
 from helpers.checkpoints.unpacked_shapes import Unpacked
 from helpers.checkpoints.weight_files import ADAPTER, INDEX, read_index
-from helpers.numerics.report import counted, some_of
+from helpers.runtime.text import counted, some_of
 
 NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
 # Published checkpoints often lack these, which a model's usual outputs do not depend on.
@@ -28,7 +28,7 @@ Keys = dict[str, list[str]]  # stored names, by the source pattern of the conver
 
 def against_model(
     checkpoint: Checkpoint, tensors: Mapping[str, Unpacked]
-) -> tuple[list[Finding], list[str]]:
+) -> tuple[list[AuditFinding], list[str]]:
     """Return the findings, and a sentence for each check that could not be made."""
     if _is_a_part(checkpoint):
         return [], ["whether the model is complete, as this file is only a part of one"]
@@ -75,12 +75,12 @@ class _Comparison:
     def has_other_names(self) -> bool:
         return self.foreign and 2 * len(self.unplaced) > len(self.tensors)
 
-    def result(self) -> tuple[list[Finding], list[str]]:
+    def result(self) -> tuple[list[AuditFinding], list[str]]:
         findings = list(self._shapes())
         extra = {key: block for key in self.unplaced if (block := self._extra_block(key))}
         for block, count in Counter(extra.values()).items():
             message = f"{counted(count, 'tensor')} stored, but {self.source} has no such layer"
-            findings.append(Finding(block, "extra-layer", message))
+            findings.append(AuditFinding(block, "extra-layer", message))
         unused = [k for k in self.unplaced if k not in extra and not QUANTISER_STATE.search(k)]
         absent = self._absent()
         doubtful = self._laid_out_otherwise(absent, unused)
@@ -100,7 +100,7 @@ class _Comparison:
             if names
         ]
 
-    def _shapes(self) -> Iterator[Finding]:
+    def _shapes(self) -> Iterator[AuditFinding]:
         """Yield what is wrong with the tensors that have a place, and note the places filled."""
         converted: dict[str, Keys] = defaultdict(lambda: defaultdict(list))
         for key, target in self.targets.items():
@@ -116,7 +116,7 @@ class _Comparison:
             check = self._stacked if stacks_experts(target.converter) else self._converted
             yield from check(target, keys)
 
-    def _shape(self, key: str, shape: Shape | None, name: str) -> Iterator[Finding]:
+    def _shape(self, key: str, shape: Shape | None, name: str) -> Iterator[AuditFinding]:
         wanted = tuple(self.state[name].shape)
         owner = self.modules[name.rpartition(".")[0]]
         # Quantisers turn stacked experts and GPT-2's Conv1D weights to suit their kernels.
@@ -126,30 +126,32 @@ class _Comparison:
         elif shape != wanted and not (turns and (*shape[:-2], *shape[:-3:-1]) == wanted):
             loaded = "" if shape == self.tensors[key].shape else f" as part of {name}"
             message = f"{key} gives {list(shape)}{loaded}, but {self.source} has {list(wanted)}"
-            yield Finding(_module(key), "wrong-shape", message)
+            yield AuditFinding(_module(key), "wrong-shape", message)
 
-    def _stacked(self, target: Target, keys: Keys) -> Iterator[Finding]:
+    def _stacked(self, target: Target, keys: Keys) -> Iterator[AuditFinding]:
         """Yield each expert that is absent, surplus or unlike the rest, and check one's shape."""
         count, typical = len(self.state[target.name]), {}
         for pattern, group in keys.items():
             by_number = {_expert_number(key): key for key in group}
             for number in (n for n in range(count) if n not in by_number):
                 message = f"{self.source} has {count:,} experts, but this one's tensor is absent"
-                yield Finding(_module(_renumbered(group[0], number)), "missing-tensor", message)
+                yield AuditFinding(
+                    _module(_renumbered(group[0], number)), "missing-tensor", message
+                )
             for key in (key for number, key in by_number.items() if number >= count):
                 message = f"it is stored, but {self.source} has {count:,} experts"
-                yield Finding(_module(key), "extra-layer", message)
+                yield AuditFinding(_module(key), "extra-layer", message)
             shapes = {key: shape for key in group if (shape := self.tensors[key].shape) is not None}
             self.unshaped += [key for key in group if key not in shapes]
             for usual, _ in Counter(shapes.values()).most_common(1):
                 typical[pattern] = [next(key for key in shapes if shapes[key] == usual)]
                 for key in (key for key in shapes if shapes[key] != usual):
                     message = f"{key} is {list(shapes[key])}, but other experts have {list(usual)}"
-                    yield Finding(_module(key), "wrong-shape", message)
+                    yield AuditFinding(_module(key), "wrong-shape", message)
         if len(typical) == len(keys):
             yield from self._converted(target, typical, experts=count)
 
-    def _converted(self, target: Target, keys: Keys, experts: int = 0) -> Iterator[Finding]:
+    def _converted(self, target: Target, keys: Keys, experts: int = 0) -> Iterator[AuditFinding]:
         """Run the loader's conversion on meta tensors. With `experts`, one stands for them all."""
         converter, stored = target.converter, [key for group in keys.values() for key in group]
         first, *others = converter.target_patterns
@@ -158,7 +160,7 @@ class _Comparison:
         lacking = [pattern for pattern in converter.source_patterns if pattern not in keys]
         if lacking and any(type(op).__name__ == "Concatenate" for op in converter.operations):
             message = f"{target.name} is made of {stored[0]} and {lacking[0]}, which is absent"
-            yield Finding(_module(target.name), "missing-tensor", message)
+            yield AuditFinding(_module(target.name), "missing-tensor", message)
             return
         if len(shapes) < len(stored):
             self.unshaped += stored
@@ -177,7 +179,7 @@ class _Comparison:
         except (RuntimeError, ValueError, LookupError):
             listed = some_of(f"{key} is {list(shape)}" for key, shape in shapes.items())
             message = f"the loader cannot make {target.name}, as {listed}"
-            yield Finding(_module(stored[0]), "wrong-shape", message)
+            yield AuditFinding(_module(stored[0]), "wrong-shape", message)
             return
         self.filled.update(made)
         for name in made.keys() & self.state.keys():
@@ -230,7 +232,7 @@ class _Comparison:
                     return spelling
         return ""
 
-    def _missing(self, names: list[str]) -> Iterator[Finding]:
+    def _missing(self, names: list[str]) -> Iterator[AuditFinding]:
         """Yield a finding for each tensor, or one for a whole layer."""
         present = {block for name in self.filled for block in _blocks(name)}
         layers: Counter[str] = Counter()
@@ -239,10 +241,10 @@ class _Comparison:
                 layers[block] += 1
             else:
                 message = f"{self.source} needs {name}, which no file holds"
-                yield Finding(_module(name), "missing-tensor", message)
+                yield AuditFinding(_module(name), "missing-tensor", message)
         for block, count in layers.items():
             message = f"{self.source} has this layer, but no file holds its {count:,} tensors"
-            yield Finding(block, "missing-layer", message)
+            yield AuditFinding(block, "missing-layer", message)
 
 
 def _blocks(name: str) -> list[str]:

@@ -12,9 +12,7 @@ from helpers.checkpoints.patterns import Names, StartsOrEnds, lineage, respellin
 from helpers.checkpoints.reader import Checkpoint
 from helpers.checkpoints.roles import EXPERTS
 from helpers.checkpoints.rule import PLAIN, Rule, Rules, block_size
-from helpers.errors import InputError
-
-__all__ = ["IMPLICITLY_PLAIN", "MODELOPT", "PLAIN", "Names", "Rule", "Rules", "read_rules"]
+from helpers.runtime.errors import InputError
 
 MODELOPT = {
     **dict.fromkeys(["NVFP4", "NVFP4_AWQ", "W4A16_NVFP4"], "nvfp4"),

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from helpers.checkpoints.dumps import Dump
-from helpers.errors import InputError
-from helpers.numerics.comparison import PIECE, Comparison, compare
-from helpers.numerics.report import counted
-from helpers.numerics.tolerance import gap_between, nans_in
+from helpers.numerics.comparison import Comparison, compare
+from helpers.numerics.distances import as_rows
+from helpers.numerics.tensors import PIECE, nans_in
+from helpers.numerics.tolerance import Tolerance
+from helpers.runtime.errors import InputError
+from helpers.runtime.text import counted
 
 BEFORE_LAYERS = re.compile(r"input|embed|\bw[tp]e\b")
 
@@ -70,13 +72,10 @@ def _of(key: str, a: Tensor, b: Tensor, tolerance: float | None) -> Difference:
     status = "equal" if numbers.equal else "differs"
     can_round = a.is_floating_point() or b.is_floating_point()
     if not numbers.equal and tolerance is not None and can_round:
-        gap = gap_between(a, b)
-        status = "close" if gap.error <= tolerance else "differs"
-        detail += (
-            f"; yet, any masks aside, {gap.where}"
-            if numbers.rel_l2 <= tolerance < gap.error
-            else ""
-        )
+        verdict = Tolerance.chosen(tolerance).judge(as_rows(a), as_rows(b))
+        status = "differs" if verdict.wrong else "close"
+        if verdict.wrong and numbers.rel_l2 <= tolerance:
+            detail += f"; yet, any masks aside, {verdict.text}"
     if status != "differs" and (nans := nans_in(b)):
         status = status if _has_a_number(b) else "nan"
         detail += f"; {counted(nans, 'value')} NaN in both"

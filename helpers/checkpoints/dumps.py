@@ -16,10 +16,9 @@ from torch import Tensor
 from helpers.checkpoints.files import open_file
 from helpers.checkpoints.safe_pickle import Refused, load_allowing
 from helpers.checkpoints.shards import read_header
-from helpers.errors import InputError
-from helpers.numerics.conversion import as_tensor
-from helpers.numerics.nested import NUMBER as NUMBER
 from helpers.numerics.nested import is_numeric
+from helpers.numerics.tensors import as_tensor
+from helpers.runtime.errors import InputError
 
 MOST_ENTRIES = 1_000_000
 # What a .pt file may name beyond torch's own safe list: NumPy's arrays of numbers.

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 JSON_LIMIT = 100_000_000  # bytes, for a header, an index or a config; safetensors' own limit
 GGUF = "a GGUF file, which is not read; use the safetensors release of the model"

@@ -4,32 +4,14 @@ import re
 from collections.abc import Mapping
 
 from helpers.checkpoints.layouts import (
-    DEFAULT_BLOCK,
-    EXPONENTS,
     Problem,
     Stored,
     as_fp4,
     as_fp8,
-    packed_shape,
 )
-from helpers.checkpoints.roles import OPAQUE, ROLES, STACKED, group_by_module, role_of
+from helpers.checkpoints.roles import OPAQUE
 from helpers.checkpoints.rule import Rule
 from helpers.checkpoints.shards import PLAIN_DTYPES, Entry
-
-__all__ = [
-    "DEFAULT_BLOCK",
-    "EXPONENTS",
-    "PLAIN",
-    "ROLES",
-    "STACKED",
-    "Problem",
-    "Stored",
-    "group_by_module",
-    "holds_codes",
-    "identify",
-    "packed_shape",
-    "role_of",
-]
 
 PLAIN = PLAIN_DTYPES
 OPAQUE_NAME = re.compile(rf"(^|[._])({'|'.join(map(re.escape, OPAQUE))})$")

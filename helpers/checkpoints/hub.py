@@ -9,7 +9,7 @@ from pathlib import Path
 from helpers.checkpoints.files import read_json
 from helpers.checkpoints.reader import Checkpoint
 from helpers.checkpoints.weight_files import INDEX, SINGLE, named_by, read_index, why_none
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 
 def open_checkpoint(

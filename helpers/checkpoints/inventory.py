@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from helpers.checkpoints.audit_report import Finding
+from helpers.checkpoints.audit_report import AuditFinding
 from helpers.checkpoints.reader import Checkpoint
 from helpers.checkpoints.roles import role_of
 from helpers.checkpoints.weight_files import INDEX, SINGLE, read_index, weight_files
@@ -14,7 +14,7 @@ NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.safetensors")
 DRAFT = re.compile(r"(^|\.)mtp")  # a draft head, which from_pretrained passes over in any case
 
 
-def broken_promises(checkpoint: Checkpoint) -> Iterator[Finding]:
+def broken_promises(checkpoint: Checkpoint) -> Iterator[AuditFinding]:
     """Where the index, or the shards' numbering, and the shards disagree."""
     promised: dict[str, list[str]] = defaultdict(list, {shard: [] for shard in checkpoint.shards})
     for name, shard in checkpoint.weight_map.items():
@@ -26,20 +26,20 @@ def broken_promises(checkpoint: Checkpoint) -> Iterator[Finding]:
     for shard, names in sorted(promised.items()):
         if not os.path.exists(checkpoint.folder / shard):
             held = f"; it should hold {len(names):,} tensors, such as {names[0]}" if names else ""
-            yield Finding(shard, "missing-shard", f"{shard} is not in the folder{held}")
+            yield AuditFinding(shard, "missing-shard", f"{shard} is not in the folder{held}")
             continue
         header = checkpoint.header(shard)
         for name in names:
             if name not in header:
                 message = f"the index places {name} in {shard}, which lacks it"
-                yield Finding(module_of(name), "missing-tensor", message)
+                yield AuditFinding(module_of(name), "missing-tensor", message)
         for name, entry in header.items():
             if name not in checkpoint.weight_map:
                 message = f"{shard} holds {name}, which the index does not list"
-                yield Finding(module_of(name), "unindexed-tensor", message)
+                yield AuditFinding(module_of(name), "unindexed-tensor", message)
             if (winner := checkpoint.entries[name]) is not entry:
                 message = f"{shard} holds {name}, but the copy in {winner.path.name} is loaded"
-                yield Finding(module_of(name), "duplicate-tensor", message)
+                yield AuditFinding(module_of(name), "duplicate-tensor", message)
 
 
 def unread_files(checkpoint: Checkpoint) -> list[str]:
@@ -50,7 +50,7 @@ def unread_files(checkpoint: Checkpoint) -> list[str]:
     return [n for n in weight_files(checkpoint.folder) if checkpoint.folder / n not in read]
 
 
-def rival_weights(checkpoint: Checkpoint) -> Iterator[Finding]:
+def rival_weights(checkpoint: Checkpoint) -> Iterator[AuditFinding]:
     """from_pretrained prefers the single file, so a loader that follows the index differs."""
     index = checkpoint.folder / INDEX
     if not (checkpoint.is_folder and SINGLE in checkpoint.shards and index.exists()):
@@ -63,7 +63,7 @@ def rival_weights(checkpoint: Checkpoint) -> Iterator[Finding]:
             f"from_pretrained reads only {SINGLE}, but {INDEX} leads to other weights, "
             f"such as {rivals[0]}; remove the stale ones"
         )
-        yield Finding(SINGLE, "conflicting-files", message)
+        yield AuditFinding(SINGLE, "conflicting-files", message)
 
 
 def module_of(tensor: str) -> str:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from helpers.checkpoints.audit_report import Finding
+from helpers.checkpoints.audit_report import AuditFinding
 from helpers.checkpoints.blueprint import MOST_LAYERS, layer_count, sections
 
 # A numbered block with modules inside it. An nn.Sequential leaves gaps, but has no such depth.
@@ -22,7 +22,7 @@ def draft_layers(settings: Mapping[str, Any]) -> int:
     return max((count for count in counts if type(count) is int), default=0)
 
 
-def misnumbered(names: Collection[str], settings: Mapping[str, Any]) -> Iterator[Finding]:
+def misnumbered(names: Collection[str], settings: Mapping[str, Any]) -> Iterator[AuditFinding]:
     """Yield the gaps in each list of layers or experts, and what the config's counts rule out."""
     text = next((settings[k] for k in TEXT_SECTIONS if isinstance(settings.get(k), dict)), settings)
     if "block_configs" not in text:  # there, a layer may be a no-op with no tensors
@@ -31,7 +31,7 @@ def misnumbered(names: Collection[str], settings: Mapping[str, Any]) -> Iterator
     yield from _experts(names, min(count, MOST_LAYERS))
 
 
-def _layers(names: Collection[str], count: int | None, drafts: int) -> Iterator[Finding]:
+def _layers(names: Collection[str], count: int | None, drafts: int) -> Iterator[AuditFinding]:
     lists: dict[str, Counter[int]] = defaultdict(Counter)
     for match in filter(None, map(LAYER.match, names)):
         lists[match[1]][int(match[2])] += 1
@@ -44,12 +44,12 @@ def _layers(names: Collection[str], count: int | None, drafts: int) -> Iterator[
         if count and name == counted:
             wanted, why = range(min(count, MOST_LAYERS)), f"config.json has {count:,} layers"
             for number in sorted(n for n in seen if n >= count + drafts):
-                yield Finding(f"{name}.{number}", "extra-layer", f"it is stored, but {why}")
+                yield AuditFinding(f"{name}.{number}", "extra-layer", f"it is stored, but {why}")
         for number in (n for n in wanted if n not in seen):
-            yield Finding(f"{name}.{number}", "missing-layer", f"it has no tensor, but {why}")
+            yield AuditFinding(f"{name}.{number}", "missing-layer", f"it has no tensor, but {why}")
 
 
-def _experts(names: Collection[str], count: int) -> Iterator[Finding]:
+def _experts(names: Collection[str], count: int) -> Iterator[AuditFinding]:
     lists: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
     for match in filter(None, map(EXPERT.fullmatch, names)):
         if match[3].endswith(".weight"):
@@ -59,4 +59,4 @@ def _experts(names: Collection[str], count: int) -> Iterator[Finding]:
         for part, seen in parts.items():
             for number in (n for n in range(total) if n not in seen):
                 message = f"its weight is absent, though {len(seen):,} other experts have theirs"
-                yield Finding(f"{name}.{number}.{part}", "missing-tensor", message)
+                yield AuditFinding(f"{name}.{number}.{part}", "missing-tensor", message)

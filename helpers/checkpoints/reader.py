@@ -12,9 +12,7 @@ from torch import Tensor
 from helpers.checkpoints.files import read_json
 from helpers.checkpoints.shards import Entry, may_hold, read_header
 from helpers.checkpoints.weight_files import INDEX, SINGLE, choose, read_index
-from helpers.errors import InputError
-
-__all__ = ["INDEX", "SINGLE", "Checkpoint", "read_index"]
+from helpers.runtime.errors import InputError
 
 
 class Checkpoint(Mapping[str, Tensor]):

@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from helpers.checkpoints.files import GGUF, JSON_LIMIT, PICKLE, open_file, parse_object
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 DTYPES = {
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},

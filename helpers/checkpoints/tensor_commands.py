@@ -9,11 +9,12 @@ from dataclasses import asdict
 from helpers.checkpoints.audit import audit as examine
 from helpers.checkpoints.differences import differences
 from helpers.checkpoints.dumps import Dump
-from helpers.errors import InputError, one_line
 from helpers.numerics.comparison import Comparison
 from helpers.numerics.divergence.outcome import Divergence
 from helpers.numerics.divergence.trace_file import is_trace, read_trace
 from helpers.numerics.divergence.two_traces import compare_traces
+from helpers.runtime.errors import InputError
+from helpers.runtime.text import one_line
 from helpers.values import plain
 
 
@@ -42,7 +43,7 @@ def compare(options: Namespace) -> int:
     results = list(differences(a, b, options.tolerance))
     others = list(dict.fromkeys(a.others + b.others))
     first = next((result.key for result in results if not result.ok), None)
-    if first is None and not any(result.numbers and result.numbers.total for result in results):
+    if first is None and not any(one.total for *_, one in results if one is not None):
         raise InputError(f"{options.a}: its tensors are all empty, so nothing was compared")
     if options.json:
         keys = {
@@ -96,5 +97,9 @@ def _described(found: Divergence) -> dict[str, object]:
 
 
 def _figures(numbers: Comparison | None) -> dict[str, object]:
-    fields = asdict(numbers) if numbers else {}
-    return {name: value for name, value in fields.items() if name not in ("parts", "skipped")}
+    fields = {} if numbers is None else asdict(numbers)
+    return {
+        name: value
+        for name, value in fields.items()
+        if name not in ("parts", "skipped", "versions")
+    }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from helpers.checkpoints.files import parse_object
 from helpers.checkpoints.layouts import Shape, Stored, packed_shape
 from helpers.checkpoints.shards import PLAIN_DTYPES, Entry
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 MOST_STATE_BYTES = 10_000
 

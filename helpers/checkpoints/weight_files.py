@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from helpers.checkpoints.files import GGUF, PICKLE, read_json
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"

@@ -11,15 +11,17 @@ from torch import Tensor
 from helpers.checkpoints import fp4
 from helpers.checkpoints.adapters import adapter_of
 from helpers.checkpoints.declared import read_rules
-from helpers.checkpoints.formats import PLAIN, Stored, group_by_module, identify, packed_shape
+from helpers.checkpoints.formats import PLAIN, Stored, identify
+from helpers.checkpoints.layouts import packed_shape
 from helpers.checkpoints.modifiers import PRE_QUANT_SCALES, is_rotated, modifiers
 from helpers.checkpoints.reader import Checkpoint
+from helpers.checkpoints.roles import group_by_module
 from helpers.checkpoints.scales import bad_values
 from helpers.checkpoints.shards import Entry
 from helpers.checkpoints.tiles import untiled
 from helpers.checkpoints.weight_files import ADAPTER
-from helpers.errors import InputError
-from helpers.numerics.report import some_of
+from helpers.runtime.errors import InputError
+from helpers.runtime.text import some_of
 
 
 def load_weight(

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from helpers.checks.parity import Outcome, Parity, Phase
 from helpers.numerics.comparison import compare
-from helpers.numerics.conversion import as_tensor
-from helpers.numerics.report import counted
-from helpers.numerics.rounding.judging import BLIND, ID_STEPS, Judge, Reference
-from helpers.numerics.rounding.precision import working_dtype
-from helpers.numerics.tolerance import first_bad_row, require_float_dtype
+from helpers.numerics.judge import ID_STEPS, Judge, Reference
+from helpers.numerics.tensors import as_tensor, first_bad_row, require_float_dtype
+from helpers.numerics.tolerance import BLIND
+from helpers.numerics.working_dtype import working_dtype
+from helpers.runtime.text import counted
 
 Decode = Callable[[Int[Tensor, "batch total"], int], Iterable[Any]]
 Steps = list[Shaped[Tensor, "batch ..."]]

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from helpers.numerics.comparison import Comparison
-from helpers.numerics.report import Check, Report, counted
+from helpers.numerics.report import Printable, Report
+from helpers.runtime.text import counted
 
 PASSES = ("same", "rounding")
 
@@ -18,7 +19,7 @@ class Phase(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Outcome(Report):
+class Outcome(Printable):
     """How one phase went.
 
     Attributes:
@@ -53,7 +54,7 @@ class Outcome(Report):
     def __str__(self) -> str:
         batch, prompt, total = self.sizes
         text = f"phase {self.phase} (batch {batch}, {prompt} to {total} tokens): {self.verdict}"
-        if self.difference:
+        if self.difference is not None:
             text += f" from step {self.step}, row {self.row}; max_abs {self.difference.max_abs:.3g}"
         if self.verdict in PASSES and self.steps:
             text += f"; {counted(self.steps, 'step')} compared"
@@ -61,7 +62,7 @@ class Outcome(Report):
 
 
 @dataclass(frozen=True, repr=False)
-class Parity(Check):
+class Parity(Report):
     """The result of `check_decode`: one `Outcome` for each phase."""
 
     phases: tuple[Outcome, ...]

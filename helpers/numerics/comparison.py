@@ -1,7 +1,6 @@
 """How far apart two tensors are, measured in several ways at once."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,24 +9,22 @@ import torch
 from jaxtyping import Bool, Float64, Shaped
 from torch import Tensor
 
-from helpers.numerics.conversion import as_tensor, is_one_array
 from helpers.numerics.nested import is_numeric, leaves
-from helpers.numerics.report import Report, some_of
-
-PIECE = 1 << 20  # elements widened to float64 at a time
-SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from helpers.numerics.report import Report
+from helpers.numerics.tensors import as_tensor, bits, bitwise_equal, is_one_array, nans_in, pieces
+from helpers.runtime.text import some_of
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Report):
-    """The result of `compare`.
+    """The result of `compare`. It is falsy unless the values are equal, and not all NaN.
 
     Attributes:
         equal: Every value is the same. NaN matches NaN, and 0.0 matches -0.0.
         same_bits: The dtypes and all the bits are the same.
         max_abs: The largest absolute difference.
-        rel_l2: The length of the difference over the length of `expected`.
-        max_ulp: The largest difference in steps of `actual`'s dtype, to which `expected` is
+        rel_l2: The L2 norm of the difference over that of `expected`.
+        max_ulp: The largest difference in ULPs of `actual`'s dtype, to which `expected` is
             first rounded.
         first_mismatch: The first index at which the values differ, or None. In a nested result
             it starts with the keys of the part.
@@ -35,6 +32,7 @@ class Comparison(Report):
         total: How many values were compared.
         parts: In a nested result, each part's path and its own comparison.
         skipped: In a nested result, the paths of objects that hold no numbers.
+        nans: How many values are NaN on both sides.
 
     A NaN or an infinity that the other side lacks makes the three distances infinite. Those of a
     nested result are its worst part's, so that a large tensor cannot hide a small one.
@@ -50,10 +48,25 @@ class Comparison(Report):
     total: int
     parts: tuple[tuple[str, "Comparison"], ...] = ()
     skipped: tuple[str, ...] = ()
+    nans: int = 0
+
+    @property
+    def findings(self) -> frozenset[str]:
+        """`{"differs"}`, `{"nan"}` if both sides hold nothing but NaN, or else empty."""
+        if not self.equal:
+            return frozenset({"differs"})
+        return frozenset({"nan"} if 0 < self.nans == self.total else ())
+
+    @property
+    def ok(self) -> bool:
+        """Whether every value is equal, and there is at least one that is not NaN."""
+        return self.equal and self.nans < self.total
 
     def __str__(self) -> str:
         if self.equal:
             lines = [f"{'same bits' if self.same_bits else 'equal'} in all {self.total:,} values"]
+            if self.nans:
+                lines[0] += f", of which {self.nans:,} are NaN"
         else:
             lines = [
                 f"{self.mismatches:,} of {self.total:,} values differ "
@@ -109,6 +122,7 @@ def _together(parts: list[tuple[tuple[Any, ...], str, Comparison]]) -> Compariso
         mismatches=sum(part.mismatches for part in each),
         total=sum(part.total for part in each),
         parts=tuple((path, part) for _, path, part in parts),
+        nans=sum(part.nans for part in each),
     )
 
 
@@ -118,15 +132,12 @@ def _compare_arrays(actual: Any, expected: Any) -> Comparison:
         raise ValueError(
             f"shapes differ: actual is {tuple(actual.shape)}, expected is {tuple(expected.shape)}"
         )
-    if actual.dtype == expected.dtype and all(
-        torch.equal(_bits(a), _bits(e.to(a.device)))
-        for a, e in zip(_pieces(actual), _pieces(expected), strict=True)
-    ):
-        return Comparison(True, True, 0.0, 0.0, 0.0, None, 0, actual.numel())
+    if bitwise_equal(actual, expected):
+        return Comparison(True, True, 0.0, 0.0, 0.0, None, 0, actual.numel(), nans=nans_in(actual))
     max_abs = max_ulp = error_norm = expected_norm = 0.0
-    seen = mismatches = 0
+    seen = mismatches = nans = 0
     first = None
-    for a, e in zip(_pieces(actual), _pieces(expected), strict=True):
+    for a, e in zip(pieces(actual), pieces(expected), strict=True):
         e = e.to(a.device)
         gap = _gap(a, e)
         expected_norm = math.hypot(expected_norm, _norm(e.double().nan_to_num(0.0, 0.0, 0.0)))
@@ -138,37 +149,24 @@ def _compare_arrays(actual: Any, expected: Any) -> Comparison:
             mismatches += count
             max_abs = max(max_abs, float(gap.max()))
             error_norm = math.hypot(error_norm, _norm(gap))
-            steps = _steps(a, e) if a.is_floating_point() else gap
-            max_ulp = max(max_ulp, float(steps.where(differs, 0.0).max()))
+            ulps = _ulps(a, e) if a.is_floating_point() else gap
+            max_ulp = max(max_ulp, float(ulps.where(differs, 0.0).max()))
+        nans += int((a.double().isnan() & ~differs).sum())
         seen += len(a)
     rel_l2 = error_norm / expected_norm if expected_norm else (math.inf if mismatches else 0.0)
-    return Comparison(not mismatches, False, max_abs, rel_l2, max_ulp, first, mismatches, seen)
-
-
-def _pieces(tensor: Shaped[Tensor, "..."]) -> Iterator[Shaped[Tensor, " piece"]]:
-    """The values in row-major order, without ever copying the whole tensor."""
-    if tensor.numel() <= PIECE:
-        if tensor.numel():
-            yield tensor.reshape(-1)
-    elif len(tensor) == 1:
-        yield from _pieces(tensor[0])
-    else:
-        for part in tensor.split(max(1, PIECE // tensor[0].numel())):
-            yield from _pieces(part)
-
-
-def _bits(values: Shaped[Tensor, " n"]) -> Shaped[Tensor, " n"]:
-    return values.view(SIGNED[values.element_size()])
+    return Comparison(
+        not mismatches, False, max_abs, rel_l2, max_ulp, first, mismatches, seen, nans=nans
+    )
 
 
 def _norm(values: Float64[Tensor, " n"]) -> float:
-    """The Euclidean length, scaled so that the squares neither overflow nor vanish."""
+    """Return the L2 norm, scaled so that the squares neither overflow nor vanish."""
     top = float(values.abs().max())
     return top if top in (0.0, math.inf) else top * float((values / top).norm())
 
 
 def _gap(a: Shaped[Tensor, " n"], e: Shaped[Tensor, " n"]) -> Float64[Tensor, " n"]:
-    """|a - e|: zero where NaNs or infinities match, infinite where they do not."""
+    """Return |a - e|: zero where NaNs or infinities match, infinite where they do not."""
     if not (a.is_floating_point() or e.is_floating_point()):
         return integer_gap(a, e)
     a, e = a.double(), e.double()
@@ -188,17 +186,17 @@ def integer_gap(a: Shaped[Tensor, " n"], e: Shaped[Tensor, " n"]) -> Float64[Ten
     return ((a_high - e_high).double() * 2.0**32 + (a_low - e_low).double()).abs()
 
 
-def _steps(a: Shaped[Tensor, " n"], e: Shaped[Tensor, " n"]) -> Float64[Tensor, " n"]:
-    """How many values of `a`'s dtype lie from one to the other."""
+def _ulps(a: Shaped[Tensor, " n"], e: Shaped[Tensor, " n"]) -> Float64[Tensor, " n"]:
+    """Return how many values of `a`'s dtype lie from one to the other."""
 
     def rank(values: Shaped[Tensor, " n"]) -> Shaped[Tensor, " n"]:
-        # Without its sign bit, a float read as an integer counts the steps from zero.
-        bits = _bits(values)
+        # Without its sign bit, a float read as an integer counts the ULPs from zero.
+        raw = bits(values)
         if torch.finfo(values.dtype).min > 0:  # E8M0, a bare exponent, has no sign bit
-            return bits.view(torch.uint8)
-        magnitude = bits & torch.iinfo(bits.dtype).max
-        return torch.where(bits < 0, -magnitude, magnitude)
+            return raw.view(torch.uint8)
+        magnitude = raw & torch.iinfo(raw.dtype).max
+        return torch.where(raw < 0, -magnitude, magnitude)
 
     wide, limits = e.double(), torch.finfo(a.dtype)
-    steps = integer_gap(rank(a), rank(wide.clamp(limits.min, limits.max).to(a.dtype)))
-    return steps.where(a.double().isfinite() & wide.isfinite(), math.inf)
+    ulps = integer_gap(rank(a), rank(wide.clamp(limits.min, limits.max).to(a.dtype)))
+    return ulps.where(a.double().isfinite() & wide.isfinite(), math.inf)

@@ -7,13 +7,14 @@ import torch
 from jaxtyping import Bool, Float, Float64, Shaped
 from torch import Tensor
 
-from helpers.numerics.comparison import PIECE, integer_gap
-from helpers.numerics.conversion import as_tensor
+from helpers.numerics.comparison import integer_gap
+from helpers.numerics.tensors import PIECE, as_tensor
 
 ONE_ROW = 2.5  # a single row may be this many times worse than the tensor as a whole
 SCATTER = 12  # rounding leaves no value this many times further off than its row's average
-VALUE_STEPS = 3  # or off by more than this many of its own steps, where the rest are exact
+VALUE_ULPS = 3  # or off by more than this many of its own ULPs, where the rest are exact
 OFFSET = 16  # a row's spread counts as at least its size over this
+FEWEST_FOR_SCALE = 8  # in fewer values, rounding errors do not cancel
 MASK_GAP = 16  # a mask is at least this many times larger than every other value
 
 Block = Float[Tensor, "rows columns"]
@@ -23,23 +24,26 @@ class Distance(NamedTuple):
     """Relative errors. An unmatched NaN or infinity makes them infinite.
 
     Attributes:
-        whole: The length of the difference over that of the expected values, masks left out.
+        whole: The L2 norm of the difference over that of the expected values, masks left out.
         rows: The same for each row. One that is shorter than the median row is measured against
             the median, or a row that happens to cancel to almost zero would look badly wrong.
         values: In each row, the worst value whose error stands out from the row's, over the
             row's spread. A mask is measured against itself.
+        scale: How far the median row is scaled up or down. Rounding errors point every way, and so
+            nearly cancel here, while a wrong factor does not.
     """
 
     whole: float
     rows: Float64[Tensor, " rows"]
     values: Float64[Tensor, " rows"]
+    scale: float = 0.0
 
     @property
     def local(self) -> Float64[Tensor, " rows"]:
         return self.rows.maximum(self.values)
 
     def worst(self, slack: float = ONE_ROW) -> float:
-        """One number to hold against an allowance. A row or a value gets `slack` times as much."""
+        """Return one number to compare with a limit. A row or a value gets `slack` times that."""
         return max(self.whole, float(self.local.max()) / slack) if len(self.rows) else self.whole
 
 
@@ -48,9 +52,9 @@ def distance(
     expected: Shaped[Tensor, "rows ..."],
     dtype: torch.dtype | None = None,
 ) -> Distance:
-    """Measure a million values at a time. `dtype` is the precision, if coarser than theirs."""
+    """Return the errors, with rows on the first axis. `dtype` is the precision, if coarser."""
     actual, expected = as_tensor(actual), as_tensor(expected)
-    gaps, sizes, excess, scales, masked = torch.zeros(5, len(expected), dtype=torch.float64)
+    gaps, sizes, excess, scales, masked, dots = torch.zeros(6, len(expected), dtype=torch.float64)
     if not expected.numel():
         return Distance(0.0, gaps, masked)
     actual, expected = actual.reshape(len(actual), -1), expected.reshape(len(expected), -1)
@@ -62,8 +66,9 @@ def distance(
         rows = slice(top, top + height)
         for left in range(0, width, PIECE):
             a, e = actual[rows, left : left + PIECE], expected[rows, left : left + PIECE]
-            gap, size, stands_out, scale, mask = _of_block(a, e.to(a.device), eps)
+            gap, size, stands_out, scale, mask, dot = _of_block(a, e.to(a.device), eps)
             gaps[rows], sizes[rows] = gaps[rows].hypot(gap), sizes[rows].hypot(size)
+            dots[rows] += dot
             scales[rows] = scale.where(stands_out > excess[rows], scales[rows])
             excess[rows], masked[rows] = (
                 excess[rows].maximum(stands_out),
@@ -71,17 +76,20 @@ def distance(
             )
     typical = float(sizes[sizes > 0].median()) if sizes.any() else 0.0
     values = _over(excess, scales.clamp(min=typical / math.sqrt(width) / OFFSET)).maximum(masked)
-    whole = _over(_lengths(gaps[None]), _lengths(sizes[None]))
-    return Distance(float(whole), _over(gaps, sizes.clamp(min=typical)), values)
+    whole = _over(_norms(gaps[None]), _norms(sizes[None]))
+    slopes = (dots / sizes / sizes)[sizes > 0].nan_to_num(0.0, 0.0, 0.0)
+    has_scale = eps and len(slopes) and expected.numel() >= FEWEST_FOR_SCALE
+    gain = abs(float(slopes.median() - (-slopes).median())) / 2 if has_scale else 0.0
+    return Distance(float(whole), _over(gaps, sizes.clamp(min=typical)), values, gain)
 
 
 def as_rows(values: Shaped[Tensor, "..."]) -> Shaped[Tensor, "rows width"]:
-    """The values with their last axis as a row."""
+    """Return the values with their last axis as a row."""
     return torch.atleast_2d(values).flatten(0, -2)
 
 
 def masks_in(values: Float[Tensor, "*shape"]) -> Bool[Tensor, "*shape"] | None:
-    """Values that stand for "never", such as finfo.min or -1e9, and so would drown all others.
+    """Return where the values are masks, such as finfo.min or -1e9, which would drown the rest.
 
     They lie far beyond the rest, and are one repeated number, or very negative, or enormous.
     """
@@ -99,8 +107,12 @@ def masks_in(values: Float[Tensor, "*shape"]) -> Bool[Tensor, "*shape"] | None:
     return None
 
 
-def _of_block(actual: Tensor, expected: Tensor, eps: float) -> Float64[Tensor, "5 rows"]:
-    """For each row: the gap, the size, the error that stands out, its scale, and masks' error."""
+def _of_block(actual: Tensor, expected: Tensor, eps: float) -> Float64[Tensor, "6 rows"]:
+    """Return six numbers for each row.
+
+    They are the norms of the error and of the values, the error that stands out and its scale, the
+    masks' error, and the dot product of the error with the values.
+    """
     narrow = all(x.is_floating_point() and x.itemsize <= 4 for x in (actual, expected))
     a, e = (x.to(torch.float32 if narrow else torch.float64) for x in (actual, expected))
     gap = a - e if eps else integer_gap(actual, expected)
@@ -117,28 +129,30 @@ def _of_block(actual: Tensor, expected: Tensor, eps: float) -> Float64[Tensor, "
             gap = gap.where(~(masks & (a * e.sign() >= top) & (e.abs() >= top)), 0.0)  # finfo.min
         masked = (gap / e).abs().where(masks, 0.0).amax(1)
         gap, e = gap.where(~masks, 0.0), e.where(~masks, 0.0)
-    sizes = _lengths(e)
+    sizes = _norms(e)
     excess, scale = _standing_out(gap.nan_to_num(0, 0, 0), e, sizes, eps)
-    return torch.stack([x.double() for x in (_lengths(gap), sizes, excess, scale, masked)]).cpu()
+    dot = torch.linalg.vecdot(gap, e / sizes[:, None].to(e)).nan_to_num(0.0, 0.0, 0.0) * sizes
+    columns = _norms(gap), sizes, excess, scale, masked, dot
+    return torch.stack([column.double() for column in columns]).cpu()
 
 
 def _standing_out(gap: Block, e: Block, sizes: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Each row's worst error beyond its scatter, and the size of value that it belongs to."""
+    """Return each row's worst error beyond its scatter, and the size of the value at it."""
     off = (gap - gap.mean(1, keepdim=True)).abs_()
-    excess = off.sub_(SCATTER * off.mean(1, keepdim=True)).sub_(e.abs(), alpha=VALUE_STEPS * eps)
+    excess = off.sub_(SCATTER * off.mean(1, keepdim=True)).sub_(e.abs(), alpha=VALUE_ULPS * eps)
     if not (excess > 0).any():
         return torch.zeros_like(sizes), sizes
     root = math.sqrt(e.shape[1])
     centred = e - e.mean(1, keepdim=True)
-    spread = (_lengths(centred).maximum(sizes / OFFSET) / root)[:, None].to(e)
+    spread = (_norms(centred).maximum(sizes / OFFSET) / root)[:, None].to(e)
     channels = (centred / spread).nan_to_num(0, 0, 0).square().mean(0).sqrt().clamp(min=1)
     scale = centred.abs().maximum(spread * channels)  # a channel of large values has large errors
     worst = _over(excess, scale).argmax(1, keepdim=True)
     return excess.gather(1, worst)[:, 0].clamp(min=0), scale.gather(1, worst)[:, 0]
 
 
-def _lengths(rows: Block) -> Float64[Tensor, " rows"]:
-    """Scaled, so that the squares neither overflow nor vanish."""
+def _norms(rows: Block) -> Float64[Tensor, " rows"]:
+    """Return each row's L2 norm, scaled so that the squares neither overflow nor vanish."""
     top = rows.abs().amax(1, keepdim=True)
     usable = (top > 0) & top.isfinite()
     return (rows / top.where(usable, 1.0)).norm(dim=1).double() * top[:, 0].double()
@@ -146,3 +160,10 @@ def _lengths(rows: Block) -> Float64[Tensor, " rows"]:
 
 def _over(errors: Tensor, sizes: Tensor) -> Tensor:
     return (errors / sizes).where(errors > 0, 0.0)
+
+
+def row_errors(
+    actual: Shaped[Tensor, "rows ..."], expected: Shaped[Tensor, "rows ..."]
+) -> Float64[Tensor, " rows"]:
+    """Return each row's relative error, as `Distance.rows` defines it."""
+    return distance(actual, expected).rows

@@ -9,37 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from helpers.numerics.comparison import compare
-from helpers.numerics.conversion import is_plain, same_layout
 from helpers.numerics.nested import map_tensors
+from helpers.numerics.snapshot import Snapshot
+from helpers.numerics.tensors import same_layout
 
 Select = Callable[[Tensor], Tensor]
-
-
-class State:
-    """A model's buffers, submodules and attributes. Other objects are not copied."""
-
-    def __init__(self, model: nn.Module) -> None:
-        modules = [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
-        tables: list[dict[str, Any]] = [
-            table for m in modules for table in (vars(m), m._buffers, m._modules)
-        ]
-        self._tables = [(table, dict(table)) for table in tables]
-        buffers = [b for b in model.buffers() if is_plain(b)]
-        self._values = [(buffer, buffer.detach().to("cpu", copy=True)) for buffer in buffers]
-
-    def taken_again(self, model: nn.Module) -> "State":
-        """The same things, as they are now."""
-        return State(model)
-
-    def restore(self) -> None:
-        for table, contents in self._tables:
-            for name in table.keys() - contents.keys():
-                del table[name]
-            table.update(contents)
-        for buffer, values in self._values:
-            if buffer.shape == values.shape and not compare(buffer, values).same_bits:
-                overwrite(buffer, values)
 
 
 class Run(NamedTuple):
@@ -56,7 +30,7 @@ class Run(NamedTuple):
     kwargs: dict[str, Any]
     select: Select | None
     loss: Callable[[Any], Tensor] | None
-    start: State | None = None
+    start: Snapshot | None = None
     opened: bool = False
     constants: frozenset[str] = frozenset()
 
@@ -78,19 +52,19 @@ class Run(NamedTuple):
 
     def repeatable(self) -> "Run":
         """This run as it stands now, to be repeated after it has been made."""
-        from helpers.numerics.divergence.deep_state import DeepState  # it imports this module
-
         if self.start:
             return self
         twin = self.copied()
         given = {id(value) for value in (*self.args, *self.kwargs.values())}
         uncopied = [value for value in (*twin.args, *twin.kwargs.values()) if id(value) in given]
-        return twin._replace(start=DeepState(self.model, uncopied))
+        return twin._replace(
+            start=Snapshot(self.model, *(x for x in uncopied if not isinstance(x, Tensor)))
+        )
 
     @contextmanager
     def from_start(self) -> Iterator["Run"]:
         """A repeated run leaves no mark on the model. No run moves the random state."""
-        now = self.start and self.start.taken_again(self.model)
+        now = self.start and self.start.retake()
         devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         try:
             if self.start:
@@ -106,13 +80,6 @@ class Run(NamedTuple):
         storages: dict[Any, Tensor] = {}
         twin = cache(partial(same_layout, storages=storages))
         return map_tensors(lambda path, values: twin(values), (self.args, self.kwargs))
-
-
-def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """Change a tensor's memory, unseen by autograd. A broadcast axis is written once."""
-    once = tuple(slice(None) if step else slice(1) for step in tensor.stride())
-    with torch.inference_mode(tensor.is_inference()):
-        tensor.data[once].copy_(values[once])
 
 
 def fitted(inputs: Any, model: nn.Module, other: nn.Module) -> Any:

@@ -1,4 +1,4 @@
-"""Reach the tensors inside tuples, lists, mappings and dataclasses."""
+"""The one walker over nested values: tuples, lists, mappings, dataclasses and other objects."""
 
 import copy
 import dataclasses
@@ -25,22 +25,45 @@ class Leaf(NamedTuple):
     value: Any
 
 
+def children(value: Any, objects: bool = False) -> list[tuple[Any, str, Any]]:
+    """Return the key, its spelling in a path, and the value of each direct part.
+
+    Args:
+        objects: Whether to enter any other object too, such as a KV cache, by its attributes.
+            Functions, modules and loggers are never entered.
+    """
+    if isinstance(value, Mapping | tuple | list) or (objects and isinstance(value, deque)):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return [(key, f"[{key!r}]", part) for key, part in items]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value)]
+        return [(name, f".{name}", getattr(value, name, None)) for name in names]
+    if objects and not is_opaque(value):
+        return [(name, f".{name}", part) for name, part in attributes_of(value).items()]
+    return []
+
+
+def is_opaque(value: Any) -> bool:
+    """Return whether a value is code or a logger, whose attributes are no part of any result."""
+    return callable(value) or isinstance(value, ModuleType | Logger)
+
+
 def tensors_in(result: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Each tensor in a nested result, with the indexing that reaches it."""
+    """Yield each tensor that `map_tensors` can replace, with its path. Use `leaves` to compare."""
     if isinstance(result, Tensor):
         yield path, result
-    for _, step, part in _parts(result):
+    for _, step, part in children(result):
         yield from tensors_in(part, path + step)
 
 
 def leaves(
     result: Any, keys: tuple[Any, ...] = (), path: str = "", kept: tuple[type, ...] = ARRAYS
 ) -> Iterator[Leaf]:
-    """Every part that is not None: numbers, text, and what an object holds of the `kept` types."""
+    """Yield every part but None: numbers, text, and what an object holds of the `kept` types."""
     if is_numeric(result):
         yield Leaf(keys, path, result)
     elif isinstance(result, Mapping | tuple | list) or dataclasses.is_dataclass(result):
-        for key, step, part in _parts(result):
+        for key, step, part in children(result):
             yield from leaves(part, (*keys, key), path + step, kept)
     elif result is not None:
         itself = Leaf(keys, path, result)
@@ -62,7 +85,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def is_numeric(value: Any) -> bool:
-    """A tensor, an array of numbers, a number, or a list of numbers."""
+    """Return whether it is a tensor, an array of numbers, a number, or a list of numbers."""
     if isinstance(value, list | tuple):
         return bool(value) and all(isinstance(item, NUMBER) for item in value)
     if isinstance(value, np.ndarray):
@@ -71,12 +94,12 @@ def is_numeric(value: Any) -> bool:
 
 
 def map_tensors(change: Callable[[str, Tensor], Tensor], result: Any, path: str = "") -> Any:
-    """The result with `change(path, tensor)` for each tensor. The original is left as it is."""
+    """Return the result with `change(path, tensor)` for each tensor, and keep the original."""
     if isinstance(result, Tensor):
         return change(path, result)
     changed = {
         key: new
-        for key, step, part in _parts(result)
+        for key, step, part in children(result)
         if (new := map_tensors(change, part, path + step)) is not part
     }
     if not changed:
@@ -93,19 +116,8 @@ def map_tensors(change: Callable[[str, Tensor], Tensor], result: Any, path: str 
     return twin
 
 
-def _parts(result: Any) -> list[tuple[Any, str, Any]]:
-    """The key, its spelling in a path, and the value of each direct part."""
-    if isinstance(result, Mapping | tuple | list):
-        items = result.items() if isinstance(result, Mapping) else enumerate(result)
-        return [(key, f"[{key!r}]", part) for key, part in items]
-    if dataclasses.is_dataclass(result) and not isinstance(result, type):
-        names = [field.name for field in dataclasses.fields(result)]
-        return [(name, f".{name}", getattr(result, name, None)) for name in names]
-    return []
-
-
 def _kept_by(owner: Leaf, kept: tuple[type, ...], depth: int, closed: set[int]) -> list[Leaf]:
-    """Return the values of the `kept` types in an object. Modules and functions are not entered.
+    """Return the values of the `kept` types in an object.
 
     `closed` has the objects that enclose this one, and those that are known to hold nothing.
     """
@@ -114,12 +126,9 @@ def _kept_by(owner: Leaf, kept: tuple[type, ...], depth: int, closed: set[int]) 
         return [owner]
     if not depth or id(value) in closed:
         return []
-    if callable(value) or isinstance(value, ModuleType | Logger):
-        return []
     closed.add(id(value))
-    parts = _parts(list(value) if isinstance(value, deque) else value)
     found = []
-    for key, step, part in parts or [(k, f".{k}", v) for k, v in attributes_of(value).items()]:
+    for key, step, part in children(value, objects=True):
         found += _kept_by(
             Leaf((*owner.keys, key), owner.path + step, part), kept, depth - 1, closed
         )

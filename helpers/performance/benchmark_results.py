@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from helpers.numerics.report import Check
+from helpers.numerics.report import Report
 from helpers.performance.timing import Timing
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Point:
 
 
 @dataclass(frozen=True, repr=False)
-class Benchmark(Check):
+class Benchmark(Report):
     """`result[name, size]` is a `Point`."""
 
     points: Mapping[tuple[str, Any], Point]
@@ -95,7 +95,9 @@ class Benchmark(Check):
         table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
         checked = sum(p.status == "ok" and p.error is not None for p in self.points.values())
         counts = f"{checked} right, {len(self.findings)} wrong, {len(self.skipped)} not checked"
-        return "\n".join([*table, f"{'ok' if self.ok else 'NOT OK'}: {counts}"])
+        return "\n".join(
+            [*table, *self._version_lines(), f"{'ok' if self.ok else 'NOT OK'}: {counts}"]
+        )
 
     def plot(self, names: Iterable[str] | None = None, xlabel: str = "size") -> "Figure":
         """Time, and on a GPU memory, by size. Running out of memory is a cross above the plot."""

@@ -12,27 +12,23 @@ import torch
 from torch import Tensor
 
 from helpers.numerics.comparison import compare
-from helpers.numerics.conversion import as_dense
-from helpers.numerics.nested import is_numeric, leaves
-from helpers.numerics.tolerance import (
-    allowance,
-    gap_between,
+from helpers.numerics.distances import as_rows, distance
+from helpers.numerics.report import Skip
+from helpers.numerics.tensors import (
+    coarsest,
+    flatten,
     is_fp8,
     is_mostly_nonfinite,
     nans_in,
-    storage_allowance,
 )
+from helpers.numerics.tolerance import NO_EXPERIMENT, Tolerance
 from helpers.performance import memory
 from helpers.performance.benchmark_results import Benchmark, Point
 from helpers.performance.timing import seconds, time_calls
 
 Call = Callable[[], Any]
 Parts = dict[str, Tensor]
-STEPS = 4  # the default tolerance, in steps of the coarser dtype
-
-
-class Skip(Exception):
-    """Raise this from a contender to leave a size out. The message says why."""
+ULPS = 4  # the default tolerance, in ULPs of the coarser dtype
 
 
 def benchmark(
@@ -50,6 +46,7 @@ def benchmark(
     Args:
         contenders: `contender(size)` does any set-up, untimed, and returns the call to time. That
             returns tensors, arrays or numbers, in any nesting of tuples, lists and mappings.
+            To leave a size out, the contender raises `Skip`.
         reference: The contender that the others must agree with. The default is the first.
         tolerance: The largest relative error allowed in any returned tensor. One row or one
             value may be eight times as far off.
@@ -89,7 +86,7 @@ class _Round:
         self.warm = True  # until the allocator's cache is emptied, which the next calls must refill
 
     def guarded(self, name: str, work: Call) -> None:
-        """A skip or a lack of memory ends that contender's round. Other errors are the caller's."""
+        """Do the work. A skip or a lack of memory ends the contender's round."""
         try:
             work()
             return
@@ -108,12 +105,12 @@ class _Round:
         call, results = set_up(), []
         before = memory.allocated()
         first_call = seconds(lambda: results.append(call()))
-        error, fault = self._check(name, _parts(results.pop()), first=True)
-        if not fault:
+        error, problem = self._check(name, flatten(results.pop()), first=True)
+        if not problem:
             peak = memory.peak_of(lambda: results.append(call()))
-            _, fault = self._check(name, _parts(results.pop()), first=False)
-        if fault:
-            self.points[name] = Point("wrong", fault, error)
+            _, problem = self._check(name, flatten(results.pop()), first=False)
+        if problem:
+            self.points[name] = Point("wrong", problem, error)
             return
         after = memory.allocated()
         retained = None if before is None or after is None else max(0, after - before)
@@ -131,18 +128,18 @@ class _Round:
                 self.points[name] = replace(self.points[name], time=timing)
 
     def _check(self, name: str, actual: Parts, first: bool) -> tuple[float | None, str]:
-        """The largest error against the reference, and what is wrong if anything is."""
+        """Return the largest error against the reference, and what is wrong if anything is."""
         if name == self.reference:
             return None, self._expect(actual)
         if name in self.unchecked:
             return None, ""
         if not self.expected:
             raise Skip(f"{self.reference} gave no result, so there is nothing to check against")
-        error, fault = self._against(actual, self.expected[0])
-        if fault and not first:
-            error, fault = self._against(actual, self.expected[-1])
-            return error, fault and f"on its second call, {fault}"
-        return error, fault
+        error, problem = self._against(actual, self.expected[0])
+        if problem and not first:
+            error, problem = self._against(actual, self.expected[-1])
+            return error, problem and f"on its second call, {problem}"
+        return error, problem
 
     def _expect(self, result: Parts) -> str:
         if not any(values.numel() for values in result.values()):
@@ -162,18 +159,14 @@ class _Round:
             return None, f"it returns shapes {_shapes(actual)}, not {_shapes(expected)}"
         worst = 0.0
         for path, right in expected.items():
-            error, where = gap_between(actual[path], right)
             dtypes = actual[path].dtype, right.dtype
-            usual = max(0 if is_fp8(dtype) else allowance(dtype, STEPS) for dtype in dtypes)
-            limit = usual + storage_allowance(*dtypes) if self.tolerance is None else self.tolerance
-            if error > limit:
-                return error, f"result{path} has {where}, past {limit:.2g}"
-            worst = max(worst, error)
+            working = coarsest(dtype for dtype in dtypes if not is_fp8(dtype))
+            tolerance = Tolerance(working, ULPS, row_slack=NO_EXPERIMENT, fixed=self.tolerance)
+            found = distance(as_rows(actual[path]), as_rows(right))
+            worst = max(worst, found.worst(NO_EXPERIMENT))
+            if (verdict := tolerance.judge_distance(found, *dtypes)).wrong:
+                return worst, f"result{path} has {verdict.text}"
         return worst, ""
-
-
-def _parts(result: Any) -> Parts:
-    return {path: as_dense(value) for _, path, value in leaves(result) if is_numeric(value)}
 
 
 def _shapes(parts: Parts) -> dict[str, list[Any]]:

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from helpers.usage import RUN_FOLDER
+from helpers.runtime.usage import RUN_FOLDER
 
 SHARED, WANTED, GRANTED = "shared", "wanted", "granted"  # files in the run's folder
 PRESENTING = "CASEBOOK_PRESENTING"  # an environment variable, set by the build

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from helpers import machine
 from helpers.performance.exclusive import alone
+from helpers.runtime import machine
 
 T = TypeVar("T")
 

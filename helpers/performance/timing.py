@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from helpers.numerics.report import Report
+from helpers.numerics.report import Printable
 from helpers.performance.exclusive import alone
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ SHORT = 1e-3  # seconds; a shorter call is much slowed by the caches that anothe
 
 
 @dataclass(frozen=True, repr=False)
-class Timing(Report):
+class Timing(Printable):
     """Seconds for one call: the median, and the quartiles on either side of it."""
 
     median: float

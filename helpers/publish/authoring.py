@@ -7,9 +7,9 @@ from pathlib import Path
 
 import yaml
 
-from helpers.errors import InputError
 from helpers.publish.contents import entries_of
 from helpers.publish.project import Project, copy_tree, read_notebook, write_notebook, write_whole
+from helpers.runtime.errors import InputError
 
 TEMPLATE = Path(__file__).with_name("template.ipynb")
 LONGEST_NAME = 60

@@ -7,14 +7,15 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
-from helpers import machine
 from helpers.claim_status import mend_of, status_of
-from helpers.errors import InputError, one_line
 from helpers.publish import parameters, records
 from helpers.publish.doctor import examine
 from helpers.publish.project import Project, check_writable
 from helpers.publish.run_folder import RunFolder
 from helpers.publish.runs import Run
+from helpers.runtime import machine
+from helpers.runtime.errors import InputError
+from helpers.runtime.text import one_line
 
 
 def run(options: Namespace) -> int:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from nbformat import NotebookNode
 from PIL import Image
 
-from helpers.errors import InputError
 from helpers.publish import widgets
+from helpers.runtime.errors import InputError
 
 LARGEST = (640, 400)  # pixels: twice a card's figure, for dense screens
 IMAGE = re.compile(r'<img\b[^>]*\bsrc="data:image/png;base64,([^"]+)"[^>]*>')

@@ -7,8 +7,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from helpers.errors import InputError
 from helpers.publish.project import check_writable, write_whole
+from helpers.runtime.errors import InputError
 
 MARKER, FORMAT = ".casebook", 1  # it lists the files that the last build wrote
 HOSTING = {".git", "CNAME", ".nojekyll"}  # what a folder for a site may hold before its first build

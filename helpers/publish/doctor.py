@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from helpers import machine
-from helpers.errors import one_line
 from helpers.publish.fingerprint import python_of
 from helpers.publish.jupyter_kernel import importing
 from helpers.publish.project import Project, tags
+from helpers.runtime import machine
+from helpers.runtime.text import one_line
 
 PROBE, PROBE_SECONDS = Path(__file__).with_name("probe.py"), 300
 QUICK = "make quick-kernels"

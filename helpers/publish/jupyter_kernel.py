@@ -18,7 +18,7 @@ from jupyter_client import AsyncKernelManager, BlockingKernelClient
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_core.utils import run_sync
 
-from helpers import machine, usage
+from helpers.runtime import machine, usage
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

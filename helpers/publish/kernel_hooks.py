@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from helpers import usage
 from helpers.publish.credentials import credentials_in
 from helpers.publish.record_data import NotData, TooLarge, encode
 from helpers.publish.staleness.file_watch import RUN_EVENT
+from helpers.runtime import usage
 
 SHOWN, VARIABLES = "shown.json", "variables.json"
 LIMIT_IF_SHOWN, LIMIT = 4_000_000, 100_000  # bytes, for a variable that a present cell names or not

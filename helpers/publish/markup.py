@@ -2,7 +2,7 @@
 
 import re
 
-from helpers.errors import one_line
+from helpers.runtime.text import one_line
 
 # MathJax reads the rendered page, where an escaped dollar sign is a dollar sign again.
 VERBATIM = 'class="verbatim tex2jax_ignore mathjax_ignore"'

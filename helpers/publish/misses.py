@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from helpers.claim_status import NEWS, mend_of, status_of
-from helpers.errors import one_line
 from helpers.publish.runs import Run
+from helpers.runtime.text import one_line
 from helpers.values import worded
 
 # Markdown's marks, and the colon or dot by which a viewer would take bare text for an address.

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from nbformat import NotebookNode
 
-from helpers import usage
 from helpers.publish.cells import code_cells, measures, names_in, presents, statements_of
 from helpers.publish.credentials import Credentials
 from helpers.publish.kernel_hooks import SHOWN, VARIABLES
@@ -16,6 +15,7 @@ from helpers.publish.reads import UNREAD, reads_in
 from helpers.publish.record_data import Access, prune
 from helpers.publish.staleness import file_watch
 from helpers.publish.staleness.syntax import altered_by, bound_by, imports_in
+from helpers.runtime import usage
 
 SECRET = "it seems to hold a password or an access token"
 

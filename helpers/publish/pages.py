@@ -11,9 +11,8 @@ from nbformat.v4 import new_markdown_cell, new_output
 from helpers.publish.answer_forms import form_for
 from helpers.publish.cells import INJECTED, code_cells, presents
 from helpers.publish.fingerprint import cell_digest
-from helpers.publish.markup import literal as literal
+from helpers.publish.markup import literal
 from helpers.publish.project import tags
-from helpers.publish.quotes import PLACEHOLDER as PLACEHOLDER
 from helpers.publish.quotes import prose_only, with_placeholders, with_values
 from helpers.publish.runs import Run
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from nbformat import NotebookNode
 
-from helpers.errors import InputError
 from helpers.publish.credentials import MASK, Credentials, credentials_in, is_credential
 from helpers.publish.fingerprint import python_of
 from helpers.publish.project import Project, tags
+from helpers.runtime.errors import InputError
 
 KEY_FILE = ".parameter-key"  # in the folder of generated files, which is never committed
 TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

@@ -22,8 +22,8 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from helpers import machine
-from helpers.publish.record_data import decode
+from helpers.publish.record_data import RENAMED, decode
+from helpers.runtime import machine
 
 JOB, RESULT = "job.json", "result.json"
 SECONDS = 300  # for one chapter's present cells
@@ -110,6 +110,7 @@ class Presenter:
 
     def _class(self, module: str, name: str) -> type | None:
         """A class of `helpers`, wherever it lives now. No other module is ever imported."""
+        name = RENAMED.get((module, name), name)
         homes = self.classes.get(name, []) if module.startswith("helpers.") else []
         home = module if module in homes else next(iter(homes), None)
         return getattr(import_module(home), name) if home else None

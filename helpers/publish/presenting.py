@@ -15,7 +15,6 @@ from typing import Any
 import nbformat
 from nbformat import NotebookNode
 
-from helpers.errors import Failure
 from helpers.performance.exclusive import PRESENTING
 from helpers.publish import widgets
 from helpers.publish.cells import code_cells, measures, names_in, presents, statements_of
@@ -30,6 +29,7 @@ from helpers.publish.staleness.measured_code import Step, names_of_claim, steps_
 from helpers.publish.staleness.own_files import OwnFiles
 from helpers.publish.staleness.syntax import within
 from helpers.publish.staleness.wording import claim_calls, reworded
+from helpers.runtime.errors import Failure
 
 NOTHING_ELSE = {  # no GPU, no network for models, and figures drawn as a notebook draws them
     "CUDA_VISIBLE_DEVICES": "",

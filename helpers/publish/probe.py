@@ -36,7 +36,7 @@ def probe(cells: Sequence[dict[str, Any]]) -> dict[str, Any]:
         except Exception as error:
             found["error"] = _describe(cell, error)
             break
-    chosen = getattr(sys.modules.get("helpers.machine"), "chosen", {})
+    chosen = getattr(sys.modules.get("helpers.runtime.machine"), "chosen", {})
     unmet = [v.name for v in names.values() if type(v).__name__ == "Need" and not v]
     return found | {"device": chosen.get("device"), "lacks": chosen.get("lacks"), "unmet": unmet}
 

@@ -16,9 +16,9 @@ import nbformat
 from nbformat import NotebookNode
 
 import helpers
-from helpers import machine
-from helpers.errors import InputError
 from helpers.publish.learners import mark_added_cells
+from helpers.runtime import machine
+from helpers.runtime.errors import InputError
 from helpers.runtime.files import atomic_file
 
 PACKAGE = Path(helpers.__file__).resolve().parent

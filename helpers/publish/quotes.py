@@ -6,9 +6,9 @@ from typing import Any
 
 from nbformat import NotebookNode
 
-from helpers.errors import InputError
 from helpers.publish.markup import VERBATIM, literal
 from helpers.publish.runs import Run
+from helpers.runtime.errors import InputError
 from helpers.values import worded
 
 ID = r"[a-z0-9]+(?:-[a-z0-9]+)*"

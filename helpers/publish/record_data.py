@@ -11,6 +11,11 @@ from types import SimpleNamespace
 from typing import Any
 
 COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+# Result classes that an earlier release stored under another name.
+RENAMED = {
+    ("helpers.numerics.diagnosis.finding", "Finding"): "DiagnosisFinding",
+    ("helpers.checkpoints.audit_report", "Finding"): "AuditFinding",
+}
 
 Access = tuple[str, ...]  # `run["loss"].mean` is ("['loss']", ".mean"), and `run` alone is ()
 
@@ -208,7 +213,11 @@ def _rebuilt(kind: Any, name: str, fields: dict[str, Any], is_object: bool) -> A
     if not dataclasses.is_dataclass(kind):
         return SimpleNamespace(**fields)
     instance: Any = object.__new__(kind)  # type: ignore[arg-type]
-    for field, value in fields.items():
+    factories = {one.name: one.default_factory for one in dataclasses.fields(kind)}
+    added = {name: make() for name, make in factories.items() if callable(make)}
+    if "versions" in added:  # today's would be those of the wrong run
+        added["versions"] = {}
+    for field, value in (added | fields).items():
         object.__setattr__(instance, field, value)
     return instance
 

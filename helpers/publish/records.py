@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from helpers.claim_status import status_of
-from helpers.errors import InputError
 from helpers.publish.project import Project, read_notebook, write_notebook, write_whole
 from helpers.publish.quotes import write_values
 from helpers.publish.runs import Run
+from helpers.runtime.errors import InputError
 from helpers.values import worded
 
 

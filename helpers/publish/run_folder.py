@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from helpers.errors import InputError
 from helpers.publish.project import read_notebook
 from helpers.publish.runs import Run
+from helpers.runtime.errors import InputError
 
 LAST_PASSED, UNFINISHED = "last-passed", ".unfinished"
 

@@ -15,7 +15,6 @@ from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 from papermill.engines import NBClientEngine, papermill_engines
 
-from helpers import machine
 from helpers.claim_status import NEWS, status_of
 from helpers.publish.cells import INJECTED, code_cells, measures, presents
 from helpers.publish.credentials import Credentials, credentials_in
@@ -35,6 +34,7 @@ from helpers.publish.staleness.own_code import own_code_of, uses_of_helpers
 from helpers.publish.staleness.own_files import OwnFiles
 from helpers.publish.turns import Turn, Turns
 from helpers.publish.widgets import keep_widgets, state_of
+from helpers.runtime import machine
 
 TIMEOUT = 1800.0
 ERROR_MARKER = "papermill-error-cell-tag"
@@ -99,7 +99,9 @@ def run_case(
             notebook, crash = _execute(planned, parameters, kernel, announce)
             observer.reach(None)
             seconds = round(turn.seconds(), 1)
-            environment = kernel.evaluate("__import__('helpers.machine').machine.snapshot()")
+            environment = kernel.evaluate(
+                "__import__('helpers.runtime.machine').runtime.machine.snapshot()"
+            )
             # The kernel is about to be killed, so its temporary folders must go now.
             kernel.evaluate("__import__('weakref').finalize._exitfunc()")
         # What is loaded after the last step, by an exercise say, is behind no measurement.

@@ -11,7 +11,6 @@ from typing import Any, Self
 from nbformat import NotebookNode
 
 from helpers.claim_status import MEASURED, STATUSES, release, status_of
-from helpers.errors import InputError
 from helpers.publish.cells import INJECTED, code_cells
 from helpers.publish.fingerprint import code_of, module_digests
 from helpers.publish.learners import is_forgiven
@@ -25,6 +24,7 @@ from helpers.publish.staleness.measured_code import Step, steps_of
 from helpers.publish.staleness.own_code import changed_files, is_own_code, unfollowed_files
 from helpers.publish.staleness.own_files import OwnFiles
 from helpers.publish.widgets import state_of
+from helpers.runtime.errors import InputError
 
 FORMAT = 2
 FIELDS = {

@@ -11,8 +11,6 @@ from typing import Any
 
 from nbformat import NotebookNode
 
-from helpers import machine
-from helpers.errors import InputError
 from helpers.publish.cells import code_cells, statements_of
 from helpers.publish.fingerprint import cell_digest
 from helpers.publish.jupyter_kernel import stopping_on_signals
@@ -23,6 +21,8 @@ from helpers.publish.runs import Run
 from helpers.publish.staleness.measured_code import names_of_claim
 from helpers.publish.staleness.wording import claim_calls
 from helpers.publish.turns import Turns
+from helpers.runtime import machine
+from helpers.runtime.errors import InputError
 
 
 def reusable(project: Project, case: str, out: Path, parameters: Mapping[str, Any]) -> Run | None:

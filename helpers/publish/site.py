@@ -10,7 +10,6 @@ from pathlib import Path
 
 import yaml
 
-from helpers.errors import Failure, InputError
 from helpers.publish import destination, records, vendor
 from helpers.publish.authoring import with_cases
 from helpers.publish.contents import entries_of
@@ -24,6 +23,7 @@ from helpers.publish.run_folder import RunFolder
 from helpers.publish.runner import run_case
 from helpers.publish.runs import Run
 from helpers.publish.status_page import Chapter, status_page
+from helpers.runtime.errors import Failure, InputError
 
 MARKER = destination.MARKER  # released under this name
 

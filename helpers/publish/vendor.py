@@ -8,8 +8,8 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
 
-from helpers.errors import Failure
 from helpers.publish.archives import extract
+from helpers.runtime.errors import Failure
 from helpers.runtime.files import scratch_beside
 
 

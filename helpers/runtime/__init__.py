@@ -1,1 +1,1 @@
-"""What every tool needs of the operating system: files and processes."""
+"""What every tool needs of the machine: processes, files, the GPU, errors and text."""

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from helpers import first_divergence
-from helpers.errors import InputError
 from helpers.numerics.divergence.saving import trace
+from helpers.runtime.errors import InputError
 from tests.benchmarks.detection import outcomes, work
 from tests.numerics import planted_faults as planted
 from tests.numerics.small_models import DTYPES

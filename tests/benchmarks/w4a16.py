@@ -12,9 +12,10 @@ import math
 
 import torch
 
-from helpers import cards, compare
+from helpers import compare
 from helpers.checkpoints import fp4
 from helpers.performance.timing import graphed, time_calls
+from helpers.runtime import gpu
 from helpers.systems.deepseek_v4 import w4a16_tiles
 from helpers.systems.deepseek_v4.w4a16 import Plan, _resources, nvfp4_matmul
 
@@ -63,7 +64,7 @@ def every_count(weights):
 
 
 def with_tile(weights, x, tile, pieces):
-    plan = Plan(len(x), (weights.rows, weights.columns), tile, pieces, x.is_cuda, cards.is_hopper())
+    plan = Plan(len(x), (weights.rows, weights.columns), tile, pieces, x.is_cuda, gpu.is_hopper())
 
     def product(x, weight):
         out = x.new_empty(len(x), weights.rows)

@@ -11,7 +11,7 @@ from helpers.checkpoints.audit import audit
 from helpers.checkpoints.reader import Checkpoint
 from helpers.checkpoints.weights import as_nvfp4, find_module
 from helpers.cli import main
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 from helpers.systems.deepseek_v4.w4a4 import swizzle
 
 MLP = "model.layers.0.mlp"

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from helpers import load_weight, tiny_model
 from helpers.checkpoints.reader import Checkpoint
 from helpers.checkpoints.weights import find_module
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 DOWN, UP = (f"model.layers.0.mlp.{name}_proj" for name in ("down", "up"))
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

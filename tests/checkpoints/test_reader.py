@@ -9,7 +9,7 @@ from safetensors.torch import save, save_file
 from helpers import compare
 from helpers.checkpoints.reader import INDEX, Checkpoint
 from helpers.checkpoints.shards import DTYPES
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 GOOD = save({"a": torch.arange(6.0)})
 

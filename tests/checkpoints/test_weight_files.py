@@ -19,7 +19,7 @@ from helpers.checkpoints.hub import open_checkpoint
 from helpers.checkpoints.pretrained import pretrained, tokenizer_of
 from helpers.checkpoints.reader import INDEX, SINGLE, Checkpoint
 from helpers.cli import main
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 GGUF = Path(__file__).with_name("fixtures") / "undecoded/model.gguf"
 UP = "model.layers.0.mlp.up_proj"

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from helpers import compare, load_weight
 from helpers.checkpoints import fp4
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 from helpers.systems.deepseek_v4.w4a4 import swizzle
 
 MODULE = "model.layers.0.mlp.down_proj"

@@ -12,7 +12,7 @@ from helpers import check_precision, tiny_model
 from helpers.checkpoints.pretrained import pretrained
 from helpers.checkpoints.shards import Entry
 from helpers.checks.precision import counterparts, losses
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 BF16, FP16 = torch.bfloat16, torch.float16
 ROPE = {"model.rotary_emb.inv_freq", "model.rotary_emb.original_inv_freq"}

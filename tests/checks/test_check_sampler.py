@@ -9,7 +9,7 @@ from helpers import check_sampler
 from helpers.checks.samplers.binomial import chance_of
 from helpers.checks.samplers.repetition import _odd_spread
 from helpers.checks.samplers.sampler_report import SHARES
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 from tests.checks.sampler_rates import failures, faulty_samplers, right_samplers, sampler, zipf
 
 LARGE, SMALL = zipf(128_000), np.array([0.4, 0.3, 0.2, 0.1, 0.0])

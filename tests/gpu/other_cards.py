@@ -10,8 +10,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig
 
-from helpers import cards, compare, machine
+from helpers import compare
 from helpers.checkpoints import fp4
+from helpers.runtime import gpu, machine
 from helpers.systems.deepseek_v4 import w4a16
 from helpers.systems.eagle3 import attention as eagle3
 from helpers.systems.eagle3 import dense_oracle as reference
@@ -50,7 +51,7 @@ def w4a16_with_every_tile(columns, offset):
     weight = fp4.NVFP4(moved.copy_(weight.codes), weight.scales, weight.global_scale)
     x, errors = torch.randn(300, columns).cuda().bfloat16(), []
     for tile in w4a16._resources(x.device)[1]:
-        plan = w4a16.Plan(300, weight.shape, tile, 2, on_card=True, hopper=cards.is_hopper())
+        plan = w4a16.Plan(300, weight.shape, tile, 2, on_card=True, hopper=gpu.is_hopper())
         for given in (x, -x):  # the second call launches what the first one found
             plan(given, weight, y := x.new_full((300, 131), torch.nan))
             errors.append(compare(y, given.double() @ weight.decode().double().T).rel_l2)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from helpers import compare
-from helpers.numerics import comparison
+from helpers.numerics import tensors
 
 NAN, INF = math.nan, math.inf
 NARROW = [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
@@ -40,7 +40,7 @@ def test_distances_worked_by_hand():
 @pytest.mark.parametrize("dtype", NARROW)
 @given(data=st.data())
 def test_steps_match_a_sorted_list_of_every_value(dtype, data):
-    patterns = torch.arange(256**dtype.itemsize).to(comparison.SIGNED[dtype.itemsize])
+    patterns = torch.arange(256**dtype.itemsize).to(tensors.SIGNED[dtype.itemsize])
     values = patterns.view(dtype).double()
     ladder = values[values.isfinite()].unique()
     i, j = (data.draw(st.integers(0, len(ladder) - 1)) for _ in range(2))
@@ -90,7 +90,7 @@ def test_pieces_and_strides_do_not_change_the_result(monkeypatch):
     b = a.contiguous()
     b[3, 2, 8] += 1
     b[4, 0, 0] -= 2
-    monkeypatch.setattr(comparison, "PIECE", 4)
+    monkeypatch.setattr(tensors, "PIECE", 4)
     result = compare(a, b)
     assert (result.first_mismatch, result.mismatches) == ((3, 2, 8), 2)
     assert result.rel_l2 == pytest.approx(float((a - b).norm() / b.norm()))

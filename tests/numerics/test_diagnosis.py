@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from helpers import diagnose
-from helpers.numerics.rounding.watching import Watch
+from helpers.numerics.ties import OpRecorder
 
 WIDTH = 16
 WEIGHT = torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(1)).double() / 4
@@ -399,7 +399,7 @@ def test_an_upcast_result_is_explained():
 
 def test_the_work_grows_about_as_the_number_of_requests():
     def operators(count):
-        with Watch() as watch:
+        with OpRecorder() as watch:
             diagnose(lambda batch: batch, [torch.randn(2, 2) for _ in range(count)])
         return sum(shape.numel() for _, *shapes in watch.shapes for shape in shapes)
 

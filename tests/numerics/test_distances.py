@@ -6,11 +6,19 @@ import pytest
 import torch
 
 from helpers.numerics import distances
-from helpers.numerics.conversion import overlaps_itself, same_layout
-from helpers.numerics.distances import distance
-from helpers.numerics.tolerance import allowance, first_bad_row, gap_between, relative_error
+from helpers.numerics.distances import as_rows, distance
+from helpers.numerics.tensors import first_bad_row, overlaps_itself, same_layout
+from helpers.numerics.tolerance import NO_EXPERIMENT, allowance
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+
+
+def relative_error(actual, expected):
+    return distance(actual, expected).worst()
+
+
+def without_experiment(actual, expected):
+    return distance(as_rows(actual), as_rows(expected)).worst(NO_EXPERIMENT)
 
 
 def test_whole_and_rows_are_plain_lengths(monkeypatch):
@@ -60,10 +68,10 @@ def test_channels_of_large_values_and_cancelling_sums_raise_no_alarm():
     x, weight = torch.randn(256, 64), torch.randn(64, 1024)
     weight[:, :3] *= 300
     rounded = x.bfloat16().float() @ weight.bfloat16().float()
-    assert gap_between(rounded.bfloat16(), x @ weight).error < allowance(torch.bfloat16, 1)
+    assert without_experiment(rounded.bfloat16(), x @ weight) < allowance(torch.bfloat16, 1)
     wave = torch.sin(torch.arange(4096) * math.pi / 8)
     spectra = torch.fft.fft(wave), torch.fft.fft(wave.double())
-    assert gap_between(*spectra).error < allowance(torch.float32, 4)
+    assert without_experiment(*spectra) < allowance(torch.float32, 4)
 
 
 def test_large_whole_numbers_keep_their_low_bits():

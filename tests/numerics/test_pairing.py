@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from helpers import first_divergence
-from helpers.numerics.divergence import PartlyCompared
+from helpers.numerics.divergence.coverage import PartlyCompared
 from tests.numerics.small_models import Small
 
-pytestmark = pytest.mark.filterwarnings("ignore::helpers.numerics.divergence.PartlyCompared")
+pytestmark = pytest.mark.filterwarnings("ignore::helpers.PartlyCompared")
 IDS = torch.arange(6)[None]
 
 

@@ -112,7 +112,7 @@ def tilted(choose, by):
     return right, other
 
 
-@pytest.mark.filterwarnings("ignore::helpers.numerics.divergence.PartlyCompared")
+@pytest.mark.filterwarnings("ignore::helpers.PartlyCompared")
 @pytest.mark.parametrize("choose", CHOOSERS.values(), ids=CHOOSERS)
 @pytest.mark.parametrize(("tilt", "near"), [(1e-4, True), (0.05, False)])
 def test_every_tool_judges_a_choice_by_its_margin(choose, tilt, near):

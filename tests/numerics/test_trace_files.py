@@ -13,11 +13,11 @@ from torch import nn
 
 from helpers import first_divergence
 from helpers.cli import main
-from helpers.errors import InputError
 from helpers.numerics.divergence import saving
 from helpers.numerics.divergence.saving import trace
 from helpers.numerics.divergence.trace_file import KEY, read_trace
 from helpers.numerics.divergence.tracing import MODEL, Call
+from helpers.runtime.errors import InputError
 from tests.numerics.small_models import Small
 
 FORMAT_1 = Path(__file__).with_name("format_1.trace")

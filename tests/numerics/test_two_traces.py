@@ -12,7 +12,7 @@ from torch import nn
 
 from helpers import first_divergence
 from helpers.cli import main
-from helpers.numerics.divergence import PartlyCompared
+from helpers.numerics.divergence.coverage import PartlyCompared
 from helpers.numerics.divergence.saving import trace
 from tests.numerics.small_models import Small
 from tests.numerics.test_routing import CHOOSERS, WIDTH, Router, tilted

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from helpers import first_divergence
-from helpers.numerics.divergence.tracing import Run, Trace
+from helpers.numerics.divergence.tracing import Trace
+from helpers.numerics.model_run import Run
 
 
 class Apply(nn.Module):

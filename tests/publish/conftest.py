@@ -19,7 +19,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from helpers.cli import main
 from helpers.needs import Need
 from helpers.publish.vendor import SCRIPTS
-from helpers.usage import RUN_FOLDER
+from helpers.runtime.usage import RUN_FOLDER
 
 ROOT = Path(__file__).parents[2]
 # The chapter package's __init__ and helpers.needs import torch: most of a small run's time.

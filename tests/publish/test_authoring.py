@@ -3,9 +3,9 @@ import json
 import pytest
 import yaml
 
-from helpers.errors import InputError
 from helpers.publish.authoring import with_cases
 from helpers.publish.contents import entries_of
+from helpers.runtime.errors import InputError
 
 TOC = "format: jb-book\nroot: index\nchapters:\n  - file: chapters/one  # first\n  - file: status\n"
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from helpers.errors import InputError
 from helpers.publish.destination import MARKER, check, install
+from helpers.runtime.errors import InputError
 
 OWN = {".git/HEAD": "ref", "CNAME": "example.org", "chapters/notes.txt": "n", "talk/a.html": "t"}
 

@@ -84,7 +84,7 @@ def test_cases_share_a_card_only_if_their_peaks_fit_in_it(casebook, monkeypatch)
         notebook = nbformat.read(path := casebook.root / f"notebooks/{case}.ipynb", 4)
         notebook.metadata.casebook.update({"gpu_peak_gib": gib} if gib else {})
         nbformat.write(notebook, path)
-    monkeypatch.setattr("helpers.machine.free_gpu_gib", lambda: 24)
+    monkeypatch.setattr("helpers.runtime.machine.free_gpu_gib", lambda: 24)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     running, together, met = set(), set(), threading.Barrier(2, timeout=60)
 

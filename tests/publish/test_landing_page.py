@@ -5,12 +5,12 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 from PIL import Image
 
-from helpers.errors import InputError
 from helpers.publish import widgets
 from helpers.publish.contents import entries_of
 from helpers.publish.covers import cover_of
 from helpers.publish.landing_page import add_cards
 from helpers.publish.project import Project, write_notebook
+from helpers.runtime.errors import InputError
 
 OPENING = "# A case\n\n**Symptom.** It hurts. More.\n\n**Cause.** A `bug`.\n\n**Fix.** Mend it."
 CONTENTS = b"""

@@ -6,11 +6,11 @@ import nbformat
 import pytest
 
 from helpers.claim_status import status_of
-from helpers.errors import InputError
 from helpers.publish.presenting import presented
 from helpers.publish.project import Project
 from helpers.publish.runner import unsound_claim
 from helpers.publish.runs import Run, claims_in
+from helpers.runtime.errors import InputError
 
 INSTALLED = importlib.metadata.version("papermill")
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from helpers.errors import Failure
 from helpers.publish.presenting import presented
 from helpers.publish.project import Project
 from helpers.publish.runs import Run
+from helpers.runtime.errors import Failure
 
 TOKEN = "an-access-token-1234"
 CELLS = dict(

@@ -5,8 +5,8 @@ import time
 import psutil
 import pytest
 
-from helpers.errors import InputError
 from helpers.publish.parameters import assign
+from helpers.runtime.errors import InputError
 
 HANG = """
 import os, subprocess, sys, time
@@ -28,7 +28,7 @@ def assert_gone(casebook):
 
 
 def test_a_run_carries_its_environment_and_no_machine_paths(casebook):
-    code = "import torch, helpers.machine, json\nhelpers.machine.chosen['seed'] = 5\n"
+    code = "import torch, helpers.runtime.machine, json\nhelpers.machine.chosen['seed'] = 5\n"
     casebook.case(
         "one", show=code + "print(label, helpers.__file__, torch.__file__, json.__file__)"
     )

@@ -67,7 +67,7 @@ class Result:
 '''
 CELLS = dict(
     tools="import subprocess, sys\nfrom helpers import toy\n"
-    "from helpers.isolated import in_subprocess\n"
+    "from helpers.runtime.process import in_subprocess\n"
     "from helpers.toy import Result, for_the_claim, for_the_figure, scale, sent_as_source",
     measure="def twice(x):\n    return 2 * x\n\nvalue = twice(scale(size))\n"
     "result = Result(value)\n"

@@ -14,10 +14,10 @@ import pytest
 import yaml
 
 from helpers.cli import main, parser
-from helpers.errors import Failure, InputError
 from helpers.publish.project import Project
 from helpers.publish.runs import Run
 from helpers.publish.workstation import builds, quick, recipes, sources, toolchain
+from helpers.runtime.errors import Failure, InputError
 
 ROOT = Path(__file__).parents[2]
 PROJECT = Project(ROOT, ROOT / "_build")
@@ -53,7 +53,7 @@ def test_a_full_build_replaces_the_package_that_has_no_extension(tmp_path):
     (packages / "torch.py").touch()  # the real one is slow to import
     script = """
 from pathlib import Path
-from helpers import machine
+from helpers.runtime import machine
 from helpers.publish.workstation import builds, pip, sources
 pins = dict.fromkeys(sources.SOURCE_RELEASES, "99.0")
 files = sources.find(pins, Path("."))

@@ -16,8 +16,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import helpers
-from helpers import cards
 from helpers.checkpoints.fp4 import NVFP4
+from helpers.runtime import gpu
 from helpers.systems.batch_invariance import one_attention, product, row_mean, row_sum
 from helpers.systems.deepseek_v4 import w4a16
 from helpers.systems.eagle3 import diagonals, ragged, rope
@@ -38,7 +38,7 @@ def launch_nvfp4():
     x = empty(512, 16384)
     w4a16.nvfp4_matmul(x[:8], weight)
     for tile in w4a16._resources(x.device)[1]:
-        plan = w4a16.Plan(512, weight.shape, tile, 2, on_card=True, hopper=cards.is_hopper())
+        plan = w4a16.Plan(512, weight.shape, tile, 2, on_card=True, hopper=gpu.is_hopper())
         plan(x, weight, empty(512, 7168))
 
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from helpers import machine
+from helpers.runtime import machine
 
 SET_BY_TUNING = ("best_config", "configs_timings", "bench_time", "do_bench")
 

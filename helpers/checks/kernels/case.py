@@ -10,10 +10,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers.numerics.conversion import dtype_name, is_plain, same_layout
-from helpers.numerics.model_run import overwrite
 from helpers.numerics.nested import map_tensors, tensors_in
-from helpers.numerics.tolerance import is_inexact
+from helpers.numerics.tensors import dtype_name, is_inexact, is_plain, overwrite, same_layout
 
 INCOMING = "the gradient coming into "
 

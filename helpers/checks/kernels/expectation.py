@@ -20,18 +20,11 @@ from helpers.checks.kernels.reference_runs import (
     with_incoming,
 )
 from helpers.numerics.comparison import Comparison, compare
-from helpers.numerics.conversion import dtype_name
 from helpers.numerics.distances import ONE_ROW, Distance, as_rows, distance
-from helpers.numerics.rounding.judging import BLIND, TOKEN_GROWTH, WHOLE_GROWTH
-from helpers.numerics.tolerance import (
-    allowance,
-    coarsest,
-    is_fp8,
-    is_inexact,
-    nans_in,
-    storage_allowance,
-)
+from helpers.numerics.tensors import coarsest, dtype_name, is_fp8, is_inexact, nans_in
+from helpers.numerics.tolerance import BLIND, allowance, storage_allowance
 
+WHOLE_GROWTH, TOKEN_GROWTH = 3, 8
 PUSHES = 12  # each tips a tie half the time
 NOISE = 1e-12  # a part this much smaller than its inputs has cancelled to zero
 LEFT_OVER = 1e-3  # and a kernel may leave this much of them, or else one step

@@ -13,7 +13,7 @@ from helpers.checks.kernels.guards import ZEROS, Guards
 from helpers.checks.kernels.kernel_refusals import is_refusal, root_cause
 from helpers.checks.kernels.one_call import AFTER, Function, Passes, Result, copies, said
 from helpers.checks.kernels.subject import UNSAFE, Subject
-from helpers.numerics.model_run import overwrite
+from helpers.numerics.tensors import overwrite
 
 REPLAYS = 2  # the second shows a buffer that only the capture had cleared
 T = TypeVar("T")

@@ -11,10 +11,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from helpers.numerics.conversion import is_plain
-from helpers.numerics.model_run import overwrite
-from helpers.numerics.rounding.watching import capturing
-from helpers.numerics.tolerance import is_inexact
+from helpers.numerics.modes import capturing
+from helpers.numerics.tensors import is_inexact, is_plain, overwrite
 
 NARROWEST, WIDEST = 1 << 18, 1 << 26  # bytes in a band, which is otherwise twice its tensor's
 ALIGNMENT = 512  # bytes, as PyTorch's GPU allocator gives

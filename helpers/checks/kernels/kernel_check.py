@@ -14,7 +14,7 @@ from helpers.checks.kernels.memory_layouts import LAYOUTS
 from helpers.checks.kernels.one_call import GRADIENT, said
 from helpers.checks.kernels.rehearsal import rehearse
 from helpers.checks.kernels.subject import GpuLost, Log
-from helpers.numerics.report import counted, some_of
+from helpers.runtime.text import counted, some_of
 
 MOST_CASES = 1000
 LONGEST_TIMEOUT = 1e6  # seconds; a pipe cannot be polled for much longer

@@ -15,7 +15,7 @@ from helpers.checks.kernels.one_call import Function
 from helpers.checks.kernels.plain_calls import try_as_given
 from helpers.checks.kernels.saved_tensors import try_saved_tensors
 from helpers.checks.kernels.subject import Crashed, Log, Subject
-from helpers.interpreter import refusing_bfloat16
+from helpers.runtime.interpreter import refusing_bfloat16
 
 REPEATS = {"cpu": 8, "gpu": 32}
 

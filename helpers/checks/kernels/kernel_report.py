@@ -6,7 +6,8 @@ from typing import Any
 
 from helpers.checks.kernels.case import Case
 from helpers.numerics.comparison import Comparison
-from helpers.numerics.report import Report, Verdict, some_of
+from helpers.numerics.report import CheckReport, Printable
+from helpers.runtime.text import some_of
 
 # Each finding's meaning, and what to try next.
 FINDINGS = {
@@ -93,7 +94,7 @@ FINDINGS = {
 
 
 @dataclass(frozen=True, repr=False)
-class KernelFinding(Report):
+class KernelFinding(Printable):
     """One finding of `check_kernel`, on the smallest case that shows it.
 
     Attributes:
@@ -143,19 +144,13 @@ class KernelFinding(Report):
 
 
 @dataclass(frozen=True, repr=False)
-class KernelReport(Verdict):
-    """The result of `check_kernel`: a `Verdict` whose `evidence` has a `KernelFinding` a name.
+class KernelReport(CheckReport):
+    """The result of `check_kernel`: a `CheckReport` whose `evidence` has a `KernelFinding` a name.
 
     Attributes:
         tolerances: For each output and gradient, the largest relative error that any case allowed.
-        incomplete: The findings that something in `skipped` could have shown, such as `layout` if
-            one layout was refused. `assert_ok` fails if it is told to `require` one.
     """
 
     evidence: Mapping[str, KernelFinding]
     tolerances: Mapping[str, float] = field(default_factory=dict)
-    incomplete: frozenset[str] = frozenset()
     names = tuple(FINDINGS)
-
-    def _not_looked_for(self) -> frozenset[str]:
-        return self.skipped | self.incomplete

@@ -12,9 +12,9 @@ from helpers.checks.kernels.case import INCOMING, Case
 from helpers.checks.kernels.guards import ZEROS, Fill, Guards
 from helpers.checks.kernels.masked_loads import masked_loads_giving
 from helpers.numerics.comparison import compare
-from helpers.numerics.conversion import as_dense
 from helpers.numerics.divergence.gradient_shares import differentiable
 from helpers.numerics.nested import is_numeric, leaves
+from helpers.numerics.tensors import as_dense
 
 GRADIENT, AFTER = "the gradient of ", " after the call"
 Function = Callable[..., Any]

@@ -15,10 +15,10 @@ from helpers.checks.kernels.kernel_refusals import OF_A_LAYOUT, root_cause
 from helpers.checks.kernels.one_call import GRADIENT, Result, call, said, unwatched
 from helpers.checks.kernels.races import StillWaiting, Stores, programs_reversed, watching_stores
 from helpers.checks.kernels.subject import UNSAFE, Crashed, Subject
-from helpers.interpreter import InterpretedBfloat16Error
 from helpers.numerics.comparison import compare
-from helpers.numerics.report import some_of
-from helpers.numerics.tolerance import is_inexact
+from helpers.numerics.tensors import is_inexact
+from helpers.runtime.interpreter import InterpretedBfloat16Error
+from helpers.runtime.text import some_of
 
 AS_GIVEN = "the case as it was given"
 

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from helpers.checks.kernels.case import INCOMING, Case, uneven_gradient
 from helpers.checks.kernels.one_call import Function, Result, Watch, call, said, unwatched
-from helpers.numerics.conversion import same_layout
+from helpers.numerics.float64 import WIDER, InFloat64, TensorCores
+from helpers.numerics.modes import EagerDispatchMode
 from helpers.numerics.nested import tensors_in
-from helpers.numerics.origins import nonfinite_kind
-from helpers.numerics.rounding.watching import Experiment
-from helpers.numerics.rounding.widening import WIDER, TensorCores, Widened
-from helpers.numerics.tolerance import coarsest, is_inexact, nudged
+from helpers.numerics.noise import perturb
+from helpers.numerics.nonfinite import nonfinite_kind
+from helpers.numerics.tensors import coarsest, is_inexact, same_layout
 
 PUSH = 8  # steps of float32
 
@@ -38,7 +38,7 @@ def narrow_and_exact(reference: Function, case: Case) -> tuple[Result | None, Re
         narrow = call(reference, case, watch=unwatched)
     except Exception as error:
         failure = error
-    watches: list[Watch] = [lambda placed: Widened(), unwatched]
+    watches: list[Watch] = [lambda placed: InFloat64(), unwatched]
     for watch in watches:
         with suppress(Exception):
             exact = call(reference, _in_float64(case), watch=watch)
@@ -68,10 +68,10 @@ def pushed(reference: Function, case: Case, seed: int) -> dict[str, Tensor]:
     wide = _in_float64(case)
     floats = {name: x for name, x in wide.inputs.items() if x.dtype == torch.float64}
     moved = {
-        name: nudged(x, torch.float32, seed * len(floats) + place, PUSH, evenly=False)
+        name: perturb(x, torch.float32, seed * len(floats) + place, PUSH, evenly=False)
         for place, (name, x) in enumerate(floats.items())
     }
-    return call(reference, wide.changed(moved), watch=lambda placed: Widened()).parts
+    return call(reference, wide.changed(moved), watch=lambda placed: InFloat64()).parts
 
 
 def overflows(reference: Function, case: Case) -> bool:
@@ -82,10 +82,10 @@ def overflows(reference: Function, case: Case) -> bool:
     return watch.seen
 
 
-class _Overflows(Experiment):
+class _Overflows(EagerDispatchMode):
     seen = False
 
-    def operate(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def on_op(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = [values for _, values in tensors_in(args)]
         masks = any(isinstance(one, float) and math.isinf(one) for one in args)
         finite = bool(given) and not masks and not any(map(nonfinite_kind, given))

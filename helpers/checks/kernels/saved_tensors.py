@@ -18,8 +18,7 @@ from helpers.checks.kernels.one_call import (
     copies,
 )
 from helpers.checks.kernels.subject import Subject
-from helpers.numerics.conversion import is_plain
-from helpers.numerics.model_run import overwrite
+from helpers.numerics.tensors import is_plain, overwrite
 
 SECOND_FORWARD, SECOND_BACKWARD = "a second forward pass", "a second backward pass"
 

@@ -13,8 +13,8 @@ from helpers.checks.kernels.kernel_refusals import UNSUPPORTED, is_refusal
 from helpers.checks.kernels.kernel_report import KernelFinding
 from helpers.checks.kernels.one_call import Function, Result, Watch, call, said
 from helpers.checks.kernels.rehearsal import Rehearsal, Step
-from helpers.numerics.conversion import dtype_name, is_plain
-from helpers.numerics.report import some_of
+from helpers.numerics.tensors import dtype_name, is_plain
+from helpers.runtime.text import some_of
 
 UNSAFE = {"uninitialised", "reads-out-of-bounds", "writes-out-of-bounds"}
 

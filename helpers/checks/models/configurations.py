@@ -13,7 +13,8 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from helpers.checks.models.untouched import quiet
-from helpers.errors import InputError, in_short
+from helpers.runtime.errors import InputError
+from helpers.runtime.text import in_short
 
 ARCHITECTURES = tuple(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 MOST_BYTES = 50_000_000  # of a configuration

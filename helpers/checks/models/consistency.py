@@ -17,10 +17,11 @@ from helpers.checks.models.model_report import ModelCheck
 from helpers.checks.models.obtaining import Source, obtain
 from helpers.checks.models.paths import Ids, Logits
 from helpers.checks.models.routes import Candidate, attention_of
-from helpers.checks.models.untouched import Snapshot, borrowed
-from helpers.errors import InputError
-from helpers.numerics.rounding.precision import working_dtype
-from helpers.numerics.tolerance import coarsest
+from helpers.checks.models.untouched import borrowed
+from helpers.numerics.snapshot import Snapshot
+from helpers.numerics.tensors import coarsest
+from helpers.numerics.working_dtype import working_dtype
+from helpers.runtime.errors import InputError
 
 LONGEST = 4200  # tokens, which crosses a window of 4,096
 MOST_LOGITS = 300_000_000  # of one sequence, unless `longest` is given
@@ -152,7 +153,7 @@ def _first_pass(model: nn.Module, snapshot: Snapshot, samples: list[Sample]) -> 
     errors = []
     for sample in samples:
         try:
-            with snapshot:
+            with snapshot.copying_on_write():
                 return sample.ids, ways.alone(model, sample.ids)
         except Exception as error:
             errors.append(error)

@@ -22,10 +22,10 @@ from helpers.checks.models.refusals import is_refusal
 from helpers.checks.models.routes import LEFT_PADDED, PACKED, Candidate, Route
 from helpers.checks.models.scripts import script_for
 from helpers.checks.models.trials import Mismatch, Referee
-from helpers.errors import in_short
 from helpers.numerics.nonfinite import first_nonfinite
-from helpers.numerics.rounding.judging import BLIND
-from helpers.numerics.tolerance import first_bad_row
+from helpers.numerics.tensors import first_bad_row
+from helpers.numerics.tolerance import BLIND
+from helpers.runtime.text import in_short
 
 LONGEST_SEALED = 140  # tokens; the test for equal bits needs another run
 PLAIN = "one plain forward pass"
@@ -113,7 +113,10 @@ class Examination:
     def _hold(self, name: str, does: str, pairs: list[Pair], sealed: bool) -> bool:
         """Return whether the path passed. Stop at the first pair that disagrees or crashes."""
         if self.keep_weights and pairs:
-            with suppress(Exception), self.candidate.snapshot:  # an error comes again below
+            with (
+                suppress(Exception),
+                self.candidate.snapshot.copying_on_write(),
+            ):  # an error comes again below
                 pairs[0][0]()
         agreed = False
         for actual, expected in pairs:

@@ -10,7 +10,8 @@ import torch
 
 from helpers.checks.models.catalogue import DEFAULT
 from helpers.checks.models.consistency import check_model
-from helpers.errors import InputError, one_line
+from helpers.runtime.errors import InputError
+from helpers.runtime.text import one_line
 from helpers.values import plain
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from helpers.checks.models.catalogue import NAMES, PATHS, TRY_NEXT
-from helpers.numerics.report import Report, Verdict
+from helpers.numerics.report import CheckReport, Printable
 
 LONGEST_SCRIPT = 70  # lines; a longer one is left out of the printed report
 
 
 @dataclass(frozen=True, repr=False)
-class Disagreement(Report):
+class Disagreement(Printable):
     """A path that the model gets wrong or crashes on, in its smallest case.
 
     Attributes:
@@ -50,8 +50,8 @@ class Disagreement(Report):
 
 
 @dataclass(frozen=True, repr=False)
-class ModelCheck(Verdict):
-    """A `Verdict` whose `evidence` has a `Disagreement` for each path in `findings`.
+class ModelCheck(CheckReport):
+    """A `CheckReport` whose `evidence` has a `Disagreement` for each path in `findings`.
 
     Attributes:
         passed: The paths that were compared, and agreed.

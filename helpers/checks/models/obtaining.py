@@ -14,8 +14,8 @@ from helpers.checks.models.patches import patches_in
 from helpers.checks.models.routes import attention_of
 from helpers.checks.models.tiny import tiny_model
 from helpers.checks.models.untouched import quiet
-from helpers.errors import InputError, in_short
-from helpers.numerics.report import some_of
+from helpers.runtime.errors import InputError
+from helpers.runtime.text import in_short, some_of
 
 Source = nn.Module | PreTrainedConfig | str | os.PathLike[str]
 Device = torch.device | str

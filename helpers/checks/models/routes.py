@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from helpers.checks.models import paths
 from helpers.checks.models.lengths import Sample
 from helpers.checks.models.paths import Logits
-from helpers.checks.models.untouched import Snapshot
+from helpers.numerics.snapshot import Snapshot
 
 ONE_STEP = (paths.prefilled_in_chunks, paths.after_a_prefix, paths.in_chunks_after_a_prefix)
 EACH_STEP = (paths.generated, paths.generated_in_a_batch, paths.with_a_static_cache)

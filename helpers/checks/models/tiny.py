@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from helpers.checks.models.configurations import config_of
 from helpers.checks.models.untouched import quiet
 from helpers.checks.models.widths import small_settings
-from helpers.errors import InputError, in_short
+from helpers.runtime.errors import InputError
+from helpers.runtime.text import in_short
 
 MOST_WEIGHTS = 100_000_000
 SPREAD = 0.15  # about 1 / sqrt(width). At the usual 0.02, attention is too even to show a fault.

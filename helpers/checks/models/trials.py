@@ -14,7 +14,7 @@ from helpers.numerics.diagnosis.batched_function import Batch, Subject
 from helpers.numerics.diagnosis.finding import first_change
 from helpers.numerics.diagnosis.routing import Routing, Trial
 from helpers.numerics.distances import ONE_ROW, distance
-from helpers.numerics.rounding.judging import ID_STEPS, Judge, Reference
+from helpers.numerics.judge import ID_STEPS, Judge, Reference
 from helpers.numerics.shrinking import shrink
 
 MOST_TOKENS = 6000  # that are run while one case is cut down

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from helpers.checkpoints.hub import open_checkpoint
 from helpers.checkpoints.reader import Checkpoint
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 VARIANT = re.compile(r"model\.[^.]+\.safetensors|model\.safetensors\.index\.[^.]+\.json")
 SHARD = re.compile(r"-\d{5}-of-\d{5}")

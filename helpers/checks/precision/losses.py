@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
-from helpers.numerics.conversion import dtype_name
-from helpers.numerics.report import Report
-from helpers.numerics.rounding.precision import HALVES
+from helpers.numerics.report import Printable
+from helpers.numerics.tensors import dtype_name
+from helpers.numerics.working_dtype import HALVES
 
 PIECE = 2**20  # values in memory at once
 SAMPLE = 2**16  # distinct values are counted among this many
@@ -24,7 +24,7 @@ Pieces = Callable[[], Iterable[tuple[Values, Values]]]  # the source's values, a
 
 
 @dataclass(frozen=True, repr=False)
-class LostPrecision(Report):
+class LostPrecision(Printable):
     """A tensor whose values are not those of its source.
 
     Attributes:

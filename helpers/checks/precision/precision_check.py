@@ -21,9 +21,9 @@ from helpers.checks.precision.loaded_from import Origins, location, origins_of
 from helpers.checks.precision.losses import LostPrecision, can_hold, in_pieces, measure
 from helpers.checks.precision.precision_report import MEANINGS, PrecisionReport
 from helpers.checks.precision.replaced import is_codes, replaced
-from helpers.errors import InputError, in_short
-from helpers.numerics.conversion import dtype_name
-from helpers.numerics.report import counted, some_of
+from helpers.numerics.tensors import dtype_name
+from helpers.runtime.errors import InputError
+from helpers.runtime.text import counted, in_short, some_of
 
 # Gaps that leave nothing of the checkpoint unverified: a new tensor, or one that no file holds.
 NEVER_LOADED = ("not-in-checkpoint", "computed")

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from helpers.checks.precision.losses import LostPrecision
-from helpers.numerics.report import Verdict, counted, some_of
+from helpers.numerics.report import CheckReport
+from helpers.runtime.text import counted, some_of
 
 SHOWN = 5
 MEANINGS = {
@@ -20,7 +21,7 @@ MEANINGS = {
 
 
 @dataclass(frozen=True, repr=False)
-class PrecisionReport(Verdict):
+class PrecisionReport(CheckReport):
     """What a model has lost. `evidence` has each finding's tensors, worst first.
 
     Attributes:

@@ -13,7 +13,7 @@ from helpers.checks.releases import disk_space
 from helpers.checks.releases.outages import outages, without_credentials
 from helpers.checks.releases.pip_settings import CONNECTION, SOURCES, Settings, only, run_pip
 from helpers.checks.releases.storage import cache_folder
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 from helpers.runtime.process import Ended
 
 AVAILABLE = re.compile(r"^Available versions: (.*)", re.MULTILINE)

@@ -7,7 +7,7 @@ from argparse import Namespace
 from helpers.checks.releases.bisect_report import as_json, as_text, described
 from helpers.checks.releases.bisecting import bisect_releases
 from helpers.checks.releases.probing import Probe, Trial
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 
 def bisect(options: Namespace) -> int:

@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from helpers.checks.releases.bisecting import Bisection, Change
 from helpers.checks.releases.probing import NO_IMPORT, Trial
-from helpers.errors import one_line
+from helpers.runtime.text import one_line
 
 FORMAT = 1
 WIDTH = 200  # of a line that the command printed

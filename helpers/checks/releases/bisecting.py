@@ -9,7 +9,7 @@ from helpers.checks.releases import halving
 from helpers.checks.releases.installing import package_named, version_named
 from helpers.checks.releases.probing import NO_IMPORT, Probe, Trial
 from helpers.checks.releases.published import published
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import helpers
 from helpers.checks.releases.disk_space import temporary_folder
 from helpers.checks.releases.installing import install
 from helpers.checks.releases.launching import launch
-from helpers.errors import Failure, InputError
-from helpers.isolated import script_calling
+from helpers.runtime.errors import Failure, InputError
+from helpers.runtime.process import script_calling
 
 Function = Callable[..., Any]
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 from helpers.runtime.process import Ended
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -29,7 +29,7 @@ from helpers.checks.releases.pip_settings import (
     user_settings,
 )
 from helpers.checks.releases.storage import cache_folder, digest, made_once, recall, remember
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 Plan = dict[str, Any]
 SHEBANG = "#!/usr/bin/env python{}.{}\n".format(*sys.version_info).encode()

@@ -14,9 +14,9 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from helpers import usage
 from helpers.checks.releases import child_startup, disk_space
 from helpers.checks.releases.installing import SHEBANG, Release, found_in
+from helpers.runtime import usage
 from helpers.runtime.process import Ended, run_captured
 
 STRAYS = {"test", "tests", "docs", "examples", "benchmarks", "scripts"}  # shipped by mistake

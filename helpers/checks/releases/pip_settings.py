@@ -11,7 +11,7 @@ import sys
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 from helpers.runtime.process import Ended, run_captured
 
 SOURCES = ("index-url", "extra-index-url", "find-links", "no-index")

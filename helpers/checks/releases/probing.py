@@ -8,7 +8,7 @@ from helpers.checks.releases import disk_space
 from helpers.checks.releases.asking_pip import NotInstallable
 from helpers.checks.releases.installing import Release, install
 from helpers.checks.releases.launching import NOT_STARTED, PLACES, Launch, launch
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 CANNOT_TELL = 125  # as for `git bisect run`
 NO_IMPORT = "does not import"

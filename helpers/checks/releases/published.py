@@ -8,7 +8,7 @@ from helpers.checks.releases import asking_pip, disk_space
 from helpers.checks.releases.asking_pip import Listing
 from helpers.checks.releases.pip_settings import SOURCES, only, user_settings
 from helpers.checks.releases.storage import cache_folder, digest, recall, remember
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 from helpers.checks.releases.integrity import is_intact, write_record
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 from helpers.runtime.files import atomic_file, scratch_beside
 
 VARIABLE = "CASEBOOK_RELEASES"

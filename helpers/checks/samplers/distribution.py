@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 
-from helpers.errors import InputError
-from helpers.numerics.rounding.precision import HALVES
+from helpers.numerics.working_dtype import HALVES
+from helpers.runtime.errors import InputError
 
 PerToken = Float[np.ndarray, " vocabulary"]
 Ids = Int[np.ndarray, " draws"]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from helpers.checks.samplers.distribution import Ids
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 
 def collect(draw: Callable[[int], Any], draws: int, batch: int) -> Ids:

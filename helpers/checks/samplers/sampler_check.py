@@ -28,8 +28,8 @@ from helpers.checks.samplers.sampler_report import (
     SamplerReport,
 )
 from helpers.checks.samplers.smallest_bias import Sensitivity, sensitivity_of
-from helpers.errors import InputError
-from helpers.numerics.report import counted
+from helpers.runtime.errors import InputError
+from helpers.runtime.text import counted
 
 Names = Sequence[str] | Mapping[int, str] | Callable[[int], str]
 BLIND = 0.25  # a check that would miss a bias as large as this has seen nothing

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from jaxtyping import Int
 
-from helpers.numerics.report import Report, Verdict
+from helpers.numerics.report import CheckReport, Printable
 
 # The split of the false-alarm rate. It may sum to 1 at most.
 SHARES = {
@@ -64,7 +64,7 @@ FINDINGS = {
 
 
 @dataclass(frozen=True, repr=False)
-class Count(Report):
+class Count(Printable):
     """How often some tokens were drawn.
 
     Attributes:
@@ -93,7 +93,7 @@ class Count(Report):
 
 
 @dataclass(frozen=True, repr=False)
-class SamplerFinding(Report):
+class SamplerFinding(Printable):
     """One finding of `check_sampler`.
 
     Attributes:
@@ -120,8 +120,8 @@ class SamplerFinding(Report):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class SamplerReport(Verdict):
-    """The result of `check_sampler`: a `Verdict` whose `evidence` has a `SamplerFinding` a name.
+class SamplerReport(CheckReport):
+    """The result of `check_sampler`, whose `evidence` has a `SamplerFinding` for each name.
 
     Attributes:
         draws: How many were taken.

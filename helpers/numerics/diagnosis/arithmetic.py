@@ -9,12 +9,9 @@ import torch
 
 from helpers.numerics.diagnosis.batched_function import Batch, Subject, kept
 from helpers.numerics.diagnosis.failed_calls import CannotRun
-from helpers.numerics.diagnosis.finding import Finding, first_change
-from helpers.numerics.rounding.judging import BLIND, Judge, Reference
-from helpers.numerics.rounding.judging import ID_STEPS as ID_STEPS
-from helpers.numerics.rounding.judging import JITTERS as JITTERS
-from helpers.numerics.rounding.judging import TOKEN_GROWTH as TOKEN_GROWTH
-from helpers.numerics.rounding.judging import WHOLE_GROWTH as WHOLE_GROWTH
+from helpers.numerics.diagnosis.finding import DiagnosisFinding, first_change
+from helpers.numerics.judge import ID_STEPS, Judge, Reference
+from helpers.numerics.tolerance import BLIND
 
 Run = Callable[[Batch], Batch]
 
@@ -25,7 +22,7 @@ def run_alone(subject: Subject) -> Batch:
     return subject.one_by_one(subject.requests)
 
 
-def batching(subject: Subject, alone: Batch, dtype: torch.dtype) -> Finding | None:
+def batching(subject: Subject, alone: Batch, dtype: torch.dtype) -> DiagnosisFinding | None:
     """Tell `rounding` from `layout` by how far batched results lie from those run alone."""
     experiment = "ran each request alone and in the batch"
     differs = first_change("rounding", experiment, subject.baseline, alone)
@@ -39,7 +36,7 @@ def batching(subject: Subject, alone: Batch, dtype: torch.dtype) -> Finding | No
 
 def against_oracle(
     subject: Subject, outputs: Batch, oracle: Callable[[Any], Any], dtype: torch.dtype
-) -> Finding | None:
+) -> DiagnosisFinding | None:
     """Look for `inaccurate`, in the batch's outputs or in those of the requests run alone.
 
     The allowance follows the oracle's sensitivity and not the subject's, since an unstable
@@ -86,7 +83,7 @@ def beyond(
     again: Callable[[], Batch],
     references: list[Reference],
     dtype: torch.dtype,
-) -> Finding | None:
+) -> DiagnosisFinding | None:
     """A finding at the first token whose error is beyond rounding."""
     judge = Judge(actual, again, dtype, 1 if subject.floats else ID_STEPS[name])
     excess = judge.first_excess(references)

@@ -9,13 +9,13 @@ import torch
 from helpers.numerics.diagnosis.arithmetic import as_reference, asking, beyond, each_by_itself
 from helpers.numerics.diagnosis.batched_function import Batch, Subject, doubled
 from helpers.numerics.diagnosis.failed_calls import CannotRun
-from helpers.numerics.diagnosis.finding import Finding
-from helpers.numerics.tolerance import first_bad_row
+from helpers.numerics.diagnosis.finding import DiagnosisFinding
+from helpers.numerics.tensors import first_bad_row
 
 LONGER = "made each request twice as long"
 
 
-def rearranged(subject: Subject, dtype: torch.dtype) -> Finding | None:
+def rearranged(subject: Subject, dtype: torch.dtype) -> DiagnosisFinding | None:
     """Look for `layout`: a request's place in the batch, or the batch's size, must not matter."""
     count = len(subject.requests)
     usual = [as_reference(subject, subject.attempt, subject.requests, subject.baseline, dtype)]
@@ -60,19 +60,19 @@ class Longer:
         self.again = partial(subject.attempt, self.batch)
         self.outputs = self.again()
 
-    def non_finite(self) -> Finding | None:
+    def non_finite(self) -> DiagnosisFinding | None:
         for index, output in enumerate(self.outputs):
             if (row := first_bad_row(output)) is not None:
-                return Finding("non-finite", LONGER, index, row, None)
+                return DiagnosisFinding("non-finite", LONGER, index, row, None)
         return None
 
-    def batching(self, dtype: torch.dtype) -> Finding | None:
+    def batching(self, dtype: torch.dtype) -> DiagnosisFinding | None:
         subject, experiment = self.subject, f"{LONGER}, and ran it alone and in the batch"
         alone = subject.one_by_one(self.batch)
         references = each_by_itself(subject, subject.one_by_one, self.batch, alone, dtype)
         return beyond("layout", experiment, subject, self.outputs, self.again, references, dtype)
 
-    def first_halves(self, dtype: torch.dtype) -> Finding | None:
+    def first_halves(self, dtype: torch.dtype) -> DiagnosisFinding | None:
         """In a causal function, what a token gives does not depend on how many follow it."""
         subject, experiment = self.subject, f"{LONGER}, and compared the first half's outputs"
 
@@ -85,7 +85,9 @@ class Longer:
         actual, again = halves(self.outputs), lambda: halves(self.again())
         return beyond("layout", experiment, subject, actual, again, usual, dtype)
 
-    def against_oracle(self, oracle: Callable[[Any], Any], dtype: torch.dtype) -> Finding | None:
+    def against_oracle(
+        self, oracle: Callable[[Any], Any], dtype: torch.dtype
+    ) -> DiagnosisFinding | None:
         subject, experiment = self.subject, f"{LONGER}, and compared with the oracle"
         ask = asking(subject, oracle)
         try:

@@ -10,10 +10,10 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
-from helpers.numerics.conversion import as_dense, as_tensor, overlaps_itself, same_layout
 from helpers.numerics.diagnosis.failed_calls import CallFailed, CannotRun, Size
 from helpers.numerics.diagnosis.index_guard import IndexGuard, OutOfRange
-from helpers.numerics.tolerance import is_inexact, nudged
+from helpers.numerics.noise import perturb
+from helpers.numerics.tensors import as_dense, as_tensor, is_inexact, overlaps_itself, same_layout
 
 Request = Shaped[Tensor, "tokens ..."]
 Batch = list[Request]
@@ -137,7 +137,7 @@ class Subject:
         """Float requests moved by one step of `dtype`, if there is a seed."""
         if seed is None or not self.floats:
             return batch
-        return [r if r.itemsize == 1 else nudged(r, dtype, seed) for r in batch]
+        return [r if r.itemsize == 1 else perturb(r, dtype, seed) for r in batch]
 
     def redrawn(self, request: Request) -> Request:
         """The same shape, filled with other tokens of the requests, so still valid input."""

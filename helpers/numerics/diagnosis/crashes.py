@@ -10,8 +10,8 @@ import torch
 
 from helpers.numerics.diagnosis.batched_function import Subject
 from helpers.numerics.diagnosis.failed_calls import CallFailed, CannotRun, Size
-from helpers.numerics.diagnosis.finding import Finding
-from helpers.numerics.report import counted, some_of
+from helpers.numerics.diagnosis.finding import DiagnosisFinding
+from helpers.runtime.text import counted, some_of
 
 
 def try_other_lengths(subject: Subject) -> None:
@@ -39,7 +39,7 @@ def try_past_failures(subject: Subject) -> None:
                 subject.attempt(larger)
 
 
-def first_crash(subject: Subject) -> Finding | None:
+def first_crash(subject: Subject) -> DiagnosisFinding | None:
     """Return the first failed call that is no refusal and cannot be put down to a limit."""
     for failure in subject.failures:
         lengths = [len(request) for request in failure.batch]
@@ -49,7 +49,7 @@ def first_crash(subject: Subject) -> Finding | None:
             call = f"{counted(len(lengths), 'request')} of length {some_of(lengths, 6)}"
             experiment = f"passed {call}, and {failure}, at {failure.line}"
             given = (i for i, request in enumerate(subject.requests) if request is failure.batch[0])
-            return Finding("crash", experiment, next(given, 0), 0, None)
+            return DiagnosisFinding("crash", experiment, next(given, 0), 0, None)
     return None
 
 

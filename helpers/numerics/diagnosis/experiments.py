@@ -9,14 +9,14 @@ import torch
 from helpers.numerics.diagnosis import arithmetic, arrangements, crashes, neighbours, repeated_calls
 from helpers.numerics.diagnosis.batched_function import Subject, widened
 from helpers.numerics.diagnosis.failed_calls import CallFailed, CannotRun
-from helpers.numerics.diagnosis.finding import MEANINGS, Finding
+from helpers.numerics.diagnosis.finding import MEANINGS, DiagnosisFinding
 from helpers.numerics.diagnosis.routing import Routing
 from helpers.numerics.diagnosis.user_state import protected
 from helpers.numerics.diagnosis.verdict import Diagnosis
 from helpers.numerics.nonfinite import first_nonfinite
-from helpers.numerics.report import counted
-from helpers.numerics.rounding.precision import working_dtype
-from helpers.numerics.tolerance import coarsest, first_bad_row, is_fp8, require_float_dtype
+from helpers.numerics.tensors import coarsest, first_bad_row, is_fp8, require_float_dtype
+from helpers.numerics.working_dtype import working_dtype
+from helpers.runtime.text import counted
 
 Oracle = Callable[[Any], Any]
 FIRST = ("non-finite", "nondeterministic", "stale-state")  # each can leave the rest meaningless
@@ -83,10 +83,10 @@ class _Log:
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
-        self.evidence: dict[str, Finding] = {}
+        self.evidence: dict[str, DiagnosisFinding] = {}
         self.reasons: dict[str, str] = {}
 
-    def add(self, finding: Finding | None) -> None:
+    def add(self, finding: DiagnosisFinding | None) -> None:
         if finding:
             self.evidence.setdefault(finding.name, finding)
 
@@ -102,7 +102,7 @@ class _Log:
             if isinstance(reason, CallFailed):
                 self.subject.failures.append(reason)
 
-    def only(self, finding: Finding) -> Diagnosis:
+    def only(self, finding: DiagnosisFinding) -> Diagnosis:
         """A finding that makes the later experiments meaningless."""
         self.evidence = {name: one for name, one in self.evidence.items() if name in FIRST}
         self.add(finding)
@@ -129,7 +129,7 @@ class _Log:
         return Diagnosis(self.evidence, reasons, covered, notes)
 
 
-def _non_finite(subject: Subject) -> Finding | None:
+def _non_finite(subject: Subject) -> DiagnosisFinding | None:
     for index, output in enumerate(subject.baseline):
         if (row := first_bad_row(output)) is not None:
             experiment = "made the call as given"
@@ -139,7 +139,7 @@ def _non_finite(subject: Subject) -> Finding | None:
                 with suppress(Exception):
                     if origin := first_nonfinite(_AsModule(subject)):
                         experiment += f"; the first {origin.kind} came from {origin.operation}"
-            return Finding("non-finite", experiment, index, row, None)
+            return DiagnosisFinding("non-finite", experiment, index, row, None)
     return None
 
 

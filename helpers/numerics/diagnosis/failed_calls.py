@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from helpers.errors import in_short
+from helpers.runtime.text import in_short
 
 # A ValueError from one of these means that `run` has called it wrongly.
 MISUSED = {"numpy", "helpers.numerics", *sys.stdlib_module_names}

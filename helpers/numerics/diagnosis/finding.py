@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from helpers.further_reading import CHAPTER_FOR
 from helpers.numerics.comparison import Comparison, compare
 from helpers.numerics.diagnosis.batched_function import Batch
-from helpers.numerics.report import Report
+from helpers.numerics.report import Printable
 
 MEANINGS = {
     "crash": "run raises on a batch that is no larger than one which it serves",
@@ -67,7 +67,7 @@ ADVICE = {name: (TRY_NEXT[name], CHAPTER_FOR.get(name, "")) for name in MEANINGS
 
 
 @dataclass(frozen=True, repr=False)
-class Finding(Report):
+class DiagnosisFinding(Printable):
     """One finding of `diagnose`, with its evidence.
 
     Attributes:
@@ -100,7 +100,7 @@ class Finding(Report):
         if self.name == "crash":
             return f"{heading}  try next: {self.advice}"
         absent = "NaN or infinity" if self.name == "non-finite" else "no output of the same shape"
-        numbers = str(self.difference or absent).replace("\n", "; ")
+        numbers = str(absent if self.difference is None else self.difference).replace("\n", "; ")
         return (
             f"{heading}"
             f"  first seen: request {self.request}, token {self.token}\n"
@@ -112,12 +112,14 @@ class Finding(Report):
 
 def first_change(
     name: str, experiment: str, actual: Batch, expected: Batch, among: Iterable[int] | None = None
-) -> Finding | None:
+) -> DiagnosisFinding | None:
     """A finding at the first of the watched outputs that is not exactly as expected."""
     for index in range(len(expected)) if among is None else among:
         if actual[index].shape != expected[index].shape:
-            return Finding(name, experiment, index, 0, None)
+            return DiagnosisFinding(name, experiment, index, 0, None)
         difference = compare(actual[index], expected[index])
         if difference.first_mismatch is not None:
-            return Finding(name, experiment, index, difference.first_mismatch[0], difference)
+            return DiagnosisFinding(
+                name, experiment, index, difference.first_mismatch[0], difference
+            )
     return None

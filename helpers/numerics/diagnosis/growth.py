@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from helpers.numerics.diagnosis.batched_function import Batch, widened
-from helpers.numerics.diagnosis.finding import Finding, first_change
+from helpers.numerics.diagnosis.finding import DiagnosisFinding, first_change
+from helpers.numerics.modes import EagerDispatchMode
 from helpers.numerics.nested import leaves
-from helpers.numerics.rounding.watching import Experiment
 
 CALLS = 12
 SHUFFLES = 2000  # the real order must beat them all, so noise passes for drift once in 2,000
 WATCHED_CALLS = 8  # noise rises through all of these once in 40,320
 
 
-def growing_state(earlier: list[Batch], again: Callable[[], Batch]) -> Finding | None:
+def growing_state(earlier: list[Batch], again: Callable[[], Batch]) -> DiagnosisFinding | None:
     """`earlier` holds the outputs of the latest calls, which were all the same call."""
     outputs = earlier + [again() for _ in range(CALLS - len(earlier))]
     if _drifts(outputs):
@@ -57,12 +57,12 @@ def _extent_grows(again: Callable[[], Batch]) -> bool:
     return len(extents) == WATCHED_CALLS and extents[-2] < extents[-1]
 
 
-class _Extent(Experiment):
+class _Extent(EagerDispatchMode):
     """Adds up the sizes of a run's tensors, and the whole numbers that it works with."""
 
     total = 0
 
-    def operate(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def on_op(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         self.total += sum(value for value in args if type(value) is int)
         for _, _, made in leaves(result):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.numerics.rounding.watching import Experiment
+from helpers.numerics.modes import EagerDispatchMode
 
 # These take (tensor, dim, index, ...).
 ALONG_ONE_DIM = {
@@ -28,10 +28,10 @@ class OutOfRange(IndexError):
     """An operator was about to index past the end of a tensor."""
 
 
-class IndexGuard(Experiment):
+class IndexGuard(EagerDispatchMode):
     """A context that checks the indices of PyTorch's indexing operators on the host."""
 
-    def operate(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def on_op(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for index, size in _indices(name.removesuffix("_"), args):
             if index.numel() and (largest := int(index.max())) >= size:
                 raise OutOfRange(f"index {largest} is out of range for size {size}, in {name}")

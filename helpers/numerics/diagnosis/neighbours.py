@@ -8,14 +8,14 @@ import torch
 
 from helpers.numerics.diagnosis.batched_function import Batch, Request, Subject, widened
 from helpers.numerics.diagnosis.failed_calls import CannotRun
-from helpers.numerics.diagnosis.finding import Finding, first_change
+from helpers.numerics.diagnosis.finding import DiagnosisFinding, first_change
 from helpers.numerics.diagnosis.routing import Routing, Trial
-from helpers.numerics.report import some_of
+from helpers.runtime.text import some_of
 
-Outcome = Finding | CannotRun | None
+Outcome = DiagnosisFinding | CannotRun | None
 
 
-def leak(subject: Subject, routing: Routing | None = None) -> Finding | None:
+def leak(subject: Subject, routing: Routing | None = None) -> DiagnosisFinding | None:
     """Replace some requests' values and watch the others."""
     routing = routing or Routing(subject, subject.baseline[0].dtype)
 
@@ -31,7 +31,7 @@ def leak(subject: Subject, routing: Routing | None = None) -> Finding | None:
     return _first_finding(trials())
 
 
-def nan_spread(subject: Subject) -> Finding | None:
+def nan_spread(subject: Subject) -> DiagnosisFinding | None:
     """Fill some requests with NaN and look for it in the others."""
     if not subject.floats:
         raise CannotRun("token ids cannot be NaN")
@@ -47,7 +47,9 @@ def nan_spread(subject: Subject) -> Finding | None:
     return None
 
 
-def future_leak(subject: Subject, alone: bool, routing: Routing | None = None) -> Finding | None:
+def future_leak(
+    subject: Subject, alone: bool, routing: Routing | None = None
+) -> DiagnosisFinding | None:
     """Replace the tokens from some point on and watch the outputs before it.
 
     With `alone`, each request runs by itself, so that a leak between requests is not blamed on
@@ -108,11 +110,11 @@ def _splits(count: int) -> list[tuple[set[int], set[int]]]:
     return splits
 
 
-def _first_finding(trials: Iterable[Outcome]) -> Finding | None:
+def _first_finding(trials: Iterable[Outcome]) -> DiagnosisFinding | None:
     """Return the first finding. If no trial ran, raise the reason of the first."""
     seen = []
     for outcome in trials:
-        if isinstance(outcome, Finding):
+        if isinstance(outcome, DiagnosisFinding):
             return outcome
         seen.append(outcome)
     if seen[0] is not None and None not in seen:

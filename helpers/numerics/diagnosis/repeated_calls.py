@@ -10,7 +10,7 @@ import torch
 from helpers.numerics.comparison import compare
 from helpers.numerics.diagnosis.batched_function import Batch, Subject, doubled
 from helpers.numerics.diagnosis.failed_calls import CannotRun
-from helpers.numerics.diagnosis.finding import Finding, first_change
+from helpers.numerics.diagnosis.finding import DiagnosisFinding, first_change
 from helpers.numerics.diagnosis.growth import growing_state
 
 REPEATS = 5
@@ -23,15 +23,15 @@ class _StoppedWorking(Exception):
     """The call that worked at first has raised an error."""
 
 
-def repeatability(subject: Subject) -> Finding | None:
+def repeatability(subject: Subject) -> DiagnosisFinding | None:
     """Look for `nondeterministic` and `stale-state`."""
     try:
         return _compare_repeats(subject)
     except _StoppedWorking as error:
-        return Finding("stale-state", str(error), 0, 0, None)
+        return DiagnosisFinding("stale-state", str(error), 0, 0, None)
 
 
-def _compare_repeats(subject: Subject) -> Finding | None:
+def _compare_repeats(subject: Subject) -> DiagnosisFinding | None:
     """State that fades slowly also makes repeats differ.
 
     So unequal repeats count as nondeterminism only if no earlier call has an effect that stands
@@ -60,7 +60,7 @@ def _compare_repeats(subject: Subject) -> Finding | None:
     return first_change("stale-state", experiment, repeats[0], subject.baseline)
 
 
-def _sorts_by_earlier_call(subject: Subject) -> Finding | None:
+def _sorts_by_earlier_call(subject: Subject) -> DiagnosisFinding | None:
     """State that lingers for many calls never repeats, yet outputs group by the call before."""
     earlier = [subject.requests, [subject.redrawn(request) for request in subject.requests]]
     try:
@@ -79,7 +79,7 @@ def _sorts_by_earlier_call(subject: Subject) -> Finding | None:
     return None
 
 
-def lingering_nan(subject: Subject) -> Finding | None:
+def lingering_nan(subject: Subject) -> DiagnosisFinding | None:
     """Old values that are masked by multiplying with zero show only when they are NaN."""
     poisoned = [torch.full_like(request, math.nan) for request in subject.requests]
     for earlier in (poisoned, doubled(poisoned)):
@@ -90,12 +90,12 @@ def lingering_nan(subject: Subject) -> Finding | None:
     return None
 
 
-def last_repeat(subject: Subject, after: str) -> Finding | None:
+def last_repeat(subject: Subject, after: str) -> DiagnosisFinding | None:
     """Make the first call again, and return `stale-state` if it now fails or differs."""
     try:
         return _stale(after, _again(subject), subject.baseline)
     except _StoppedWorking as error:
-        return Finding("stale-state", f"after {after}, {error}", 0, 0, None)
+        return DiagnosisFinding("stale-state", f"after {after}, {error}", 0, 0, None)
 
 
 def _earlier_calls(subject: Subject) -> Iterator[tuple[str, Batch]]:
@@ -121,7 +121,7 @@ def _again(subject: Subject) -> Batch:
         raise _StoppedWorking(f"repeated the call that had worked, and {error}") from error
 
 
-def _stale(label: str, actual: Batch, expected: Batch) -> Finding | None:
+def _stale(label: str, actual: Batch, expected: Batch) -> DiagnosisFinding | None:
     return first_change("stale-state", f"repeated the call after {label}", actual, expected)
 
 
@@ -132,7 +132,7 @@ def _distance(actual: Batch, expected: Batch) -> float:
     )
 
 
-def _spread(repeats: list[Batch]) -> tuple[float, Finding | None]:
+def _spread(repeats: list[Batch]) -> tuple[float, DiagnosisFinding | None]:
     """The largest difference between consecutive repeats, and the finding that it makes."""
     a, b = max(pairwise(repeats), key=lambda pair: _distance(*pair))
     experiment = f"made the same call {len(repeats)} times, each after the same preceding call"

@@ -12,10 +12,9 @@ from typing import NamedTuple
 import torch
 
 from helpers.numerics.diagnosis.batched_function import Batch, Request, Subject, widened
-from helpers.numerics.diagnosis.finding import Finding, first_change
-from helpers.numerics.rounding.choices import Steer, holding
-from helpers.numerics.rounding.judging import ID_STEPS, Judge, Reference
-from helpers.numerics.rounding.watching import Watch
+from helpers.numerics.diagnosis.finding import DiagnosisFinding, first_change
+from helpers.numerics.judge import ID_STEPS, Judge, Reference
+from helpers.numerics.ties import OpRecorder, Steer, replaying
 
 LOUDER = 64
 
@@ -40,9 +39,9 @@ class Routing:
     def __init__(self, subject: Subject, dtype: torch.dtype) -> None:
         self.subject, self.dtype = subject, dtype
         self.responds = False
-        self.rounding: Finding | None = None
+        self.rounding: DiagnosisFinding | None = None
         self.undecided: dict[str, str] = {}
-        self._unchanged: dict[Callable[[Batch], Batch], tuple[Watch, Batch]] = {}
+        self._unchanged: dict[Callable[[Batch], Batch], tuple[OpRecorder, Batch]] = {}
 
     def replacements(self, name: str) -> Iterator[Callable[[Request], Request]]:
         """The subject's, and where those leave it open, some that tend to keep the routing."""
@@ -52,7 +51,9 @@ class Routing:
         if name in self.undecided and self.subject.floats:
             yield lambda request: (LOUDER * widened(request)).to(request.dtype)
 
-    def verdict(self, found: Finding, trial: Trial, actual: Batch, before: Batch) -> Finding | None:
+    def verdict(
+        self, found: DiagnosisFinding, trial: Trial, actual: Batch, before: Batch
+    ) -> DiagnosisFinding | None:
         """The finding, unless it is as small as rounding and may have come through the routing."""
         try:
             direct = self._reaches_directly(trial)
@@ -84,7 +85,7 @@ class Routing:
             for a, b in zip(free.choices, usual.choices, strict=True)
         ):
             return True
-        held, outputs = _watched(trial.run, trial.batch, holding(usual.choices))
+        held, outputs = _watched(trial.run, trial.batch, replaying(usual.choices))
         if held.shapes != usual.shapes:
             return None
         return first_change("leak", "", trial.watched(outputs), trial.watched(before)) is not None
@@ -103,6 +104,6 @@ class Routing:
 
 def _watched(
     run: Callable[[Batch], Batch], batch: Batch, steer: Steer | None = None
-) -> tuple[Watch, Batch]:
-    with Watch(steer) as watch:
+) -> tuple[OpRecorder, Batch]:
+    with OpRecorder(steer) as watch:
         return watch, run(batch)

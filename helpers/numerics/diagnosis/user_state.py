@@ -21,11 +21,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from helpers.numerics.conversion import as_dense, is_plain
 from helpers.numerics.diagnosis.batched_function import widened
-from helpers.numerics.model_run import State, overwrite
 from helpers.numerics.nested import attributes_of
-from helpers.numerics.tolerance import is_inexact
+from helpers.numerics.snapshot import Snapshot
+from helpers.numerics.tensors import as_dense, is_inexact, is_plain, overwrite
 
 LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 STATELESS = {type(None), bool, int, str, bytes, *weakref.ProxyTypes}  # a proxy may be dead
@@ -44,7 +43,7 @@ def protected(run: Callable[..., Any], from_nan: bool) -> Iterator[None]:
     """Restore running statistics on exit, and with `from_nan`, each value that became NaN."""
     slots = list(reachable(run))
     modules = [slot.value for slot in slots if isinstance(slot.value, nn.Module)]
-    statistics = [State(module) for module in modules if module.training and module._buffers]
+    statistics = Snapshot(*(module for module in modules if module.training and module._buffers))
     before: dict[Any, Any] = {}
     for slot in slots if from_nan else []:
         if isinstance(slot.value, float):
@@ -55,8 +54,7 @@ def protected(run: Callable[..., Any], from_nan: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        for state in statistics:
-            state.restore()
+        statistics.restore()
         if from_nan:
             for slot in reachable(run):
                 _remove_nan(slot, before.get(id(slot.value), before.get(slot.keys)))

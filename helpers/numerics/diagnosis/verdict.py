@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from helpers.numerics.diagnosis.finding import MEANINGS, Finding
-from helpers.numerics.report import Verdict
+from helpers.numerics.diagnosis.finding import MEANINGS, DiagnosisFinding
+from helpers.numerics.report import CheckReport
 
 
 @dataclass(frozen=True, repr=False)
-class Diagnosis(Verdict):
-    """The result of `diagnose`: a `Verdict` whose `evidence` has a `Finding` for each name."""
+class Diagnosis(CheckReport):
+    """The result of `diagnose`, whose `evidence` has a `DiagnosisFinding` for each name."""
 
-    evidence: Mapping[str, Finding]
+    evidence: Mapping[str, DiagnosisFinding]
     names = tuple(MEANINGS)

@@ -2,7 +2,6 @@
 
 import torch
 
-from helpers.numerics.conversion import dtype_name
 from helpers.numerics.divergence.culprit import Culprit
 from helpers.numerics.divergence.dataflow import Cut, Value
 from helpers.numerics.divergence.descent import (
@@ -13,8 +12,9 @@ from helpers.numerics.divergence.descent import (
 )
 from helpers.numerics.divergence.source_line import Line
 from helpers.numerics.divergence.unseen_code import TRITON
-from helpers.numerics.origins import nonfinite_kind
-from helpers.numerics.report import counted, some_of
+from helpers.numerics.nonfinite import nonfinite_kind
+from helpers.numerics.tensors import dtype_name
+from helpers.runtime.text import counted, some_of
 
 STORED = ("the weight", "the buffer", "the attribute")
 

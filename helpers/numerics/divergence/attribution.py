@@ -16,16 +16,12 @@ from helpers.numerics.comparison import compare
 from helpers.numerics.distances import as_rows, distance
 from helpers.numerics.divergence.pairing import Pairing
 from helpers.numerics.divergence.sensitivity import Sensitivity, tipped_rows, with_part
-from helpers.numerics.divergence.tracing import MODEL, Call, Place, Run, Trace
-from helpers.numerics.report import counted
-from helpers.numerics.rounding.watching import Watch
-from helpers.numerics.tolerance import (
-    allowance,
-    coarsest,
-    is_fp8,
-    is_inexact,
-    storage_allowance,
-)
+from helpers.numerics.divergence.tracing import MODEL, Call, Place, Trace
+from helpers.numerics.model_run import Run
+from helpers.numerics.tensors import coarsest, is_fp8, is_inexact
+from helpers.numerics.ties import OpRecorder
+from helpers.numerics.tolerance import allowance, storage_allowance
+from helpers.runtime.text import counted
 
 OWN_STEPS = 3  # what one module's rounding adds, in steps of the dtype
 GROWTH = 4  # how many times the effect of one step in its inputs a module may be off
@@ -159,7 +155,7 @@ class Isolated:
         working = coarsest(dtype for dtype in self.dtypes.values() if not is_fp8(dtype))
         if not (ties := self.sensitivity.ties(working)):
             return
-        with Watch(ties.follow):
+        with OpRecorder(ties.follow):
             followed = Trace(self.run_b, self._patch)
         if ties.refused:
             self._wide_margin = True
@@ -173,7 +169,7 @@ class Isolated:
 
     def _shows_when_watched(self, place: Place) -> bool:
         """Watching turns compilation off, and that must not be what cures a fault."""
-        with Watch():
+        with OpRecorder():
             b = self.pairing.from_b(Trace(self.run_b, self._patch), place)
         return b is None or self._weigh(place, b, given=False)[1]
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from helpers.numerics import wrappers
-from helpers.numerics.conversion import is_plain
 from helpers.numerics.divergence.dataflow import Dataflow, Value, Visit, is_unchanged
 from helpers.numerics.divergence.tracing import MODEL, Call, Patch, Trace
 from helpers.numerics.divergence.unseen_code import triton_launches
 from helpers.numerics.model_run import Run
 from helpers.numerics.nested import leaves, tensors_in
+from helpers.numerics.tensors import is_plain
 
 
 class Target(NamedTuple):

@@ -13,14 +13,14 @@ import torch
 from jaxtyping import Float64
 from torch import Tensor, nn
 
-from helpers import machine
 from helpers.numerics import wrappers
 from helpers.numerics.comparison import compare
-from helpers.numerics.conversion import as_dense, as_tensor, dtype_name
 from helpers.numerics.divergence.renaming import Rename
 from helpers.numerics.model_run import Run
 from helpers.numerics.nested import is_numeric, leaves
-from helpers.numerics.tolerance import allowance, coarsest, is_inexact
+from helpers.numerics.tensors import as_dense, as_tensor, coarsest, dtype_name, is_inexact
+from helpers.numerics.tolerance import allowance
+from helpers.runtime import machine
 from helpers.values import plain
 
 SAMPLES = 64

@@ -8,8 +8,9 @@ from typing import Any
 from helpers.numerics.divergence.pairing import Pairing, forward_calls
 from helpers.numerics.divergence.rearranged import unmatched
 from helpers.numerics.divergence.tracing import MODEL, Place, Trace
-from helpers.numerics.report import Report, counted, some_of
-from helpers.numerics.tolerance import first_bad_row, is_inexact, is_mostly_nonfinite, nans_in
+from helpers.numerics.report import Printable
+from helpers.numerics.tensors import first_bad_row, is_inexact, is_mostly_nonfinite, nans_in
+from helpers.runtime.text import counted, some_of
 
 
 class PartlyCompared(UserWarning):
@@ -17,7 +18,7 @@ class PartlyCompared(UserWarning):
 
 
 @dataclass(frozen=True, repr=False)
-class Coverage(Report):
+class Coverage(Printable):
     """What `first_divergence` compared.
 
     Attributes:

@@ -13,11 +13,11 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
 from helpers.numerics.comparison import compare
-from helpers.numerics.conversion import as_dense, is_plain
 from helpers.numerics.divergence.source_line import Line, calling_line, in_function, line_in
+from helpers.numerics.modes import EagerDispatchMode
 from helpers.numerics.nested import tensors_in
-from helpers.numerics.origins import UNSEEN
-from helpers.numerics.rounding.watching import Experiment
+from helpers.numerics.nonfinite import UNSEEN
+from helpers.numerics.tensors import as_dense, is_plain
 
 MOST_BYTES, MOST_VALUES = 256 << 20, 20_000
 COPIES = {"clone", "detach", "alias", "_to_copy", "copy_"}
@@ -65,7 +65,7 @@ class Cut(NamedTuple):
     line: Line | None
 
 
-class Dataflow(Experiment):
+class Dataflow(EagerDispatchMode):
     """Records while `active`, and going backward, under the nodes that were made meanwhile.
 
     Attributes:
@@ -100,7 +100,7 @@ class Dataflow(Experiment):
         node: Any = torch._C._current_autograd_node()
         return not self.failure and (self.active if node is None else "traceback_" in node.metadata)
 
-    def operate(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def on_op(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         own, differentiates = self.is_recording(), torch.is_grad_enabled()
         if not (own or func._schema.is_mutable or name == "add") or self.failure:
             return func(*args, **kwargs)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from helpers.numerics.comparison import compare
-from helpers.numerics.distances import as_rows
+from helpers.numerics.distances import as_rows, row_errors
 from helpers.numerics.divergence import blame
 from helpers.numerics.divergence.attribution import (
     GROWTH,
@@ -26,7 +26,7 @@ from helpers.numerics.divergence.pairing import Pairing
 from helpers.numerics.divergence.precisions import precisions
 from helpers.numerics.divergence.tracing import Call, Place, Trace
 from helpers.numerics.nonfinite import NonFinite
-from helpers.numerics.tolerance import coarsest, first_bad_row, is_inexact, row_errors
+from helpers.numerics.tensors import coarsest, first_bad_row, is_inexact
 
 MOST_STEPS = 32  # the most that rounding explains without an experiment to vouch for it
 MOST_ROWS, LEAP = 0.2, 30  # an error of most rows that is this large, and this many times the last

@@ -17,7 +17,7 @@ from helpers.numerics.divergence.precisions import precisions
 from helpers.numerics.divergence.stages import Stages
 from helpers.numerics.divergence.tracing import Call, Trace
 from helpers.numerics.divergence.unseen_code import find_writer
-from helpers.numerics.origins import nonfinite_kind
+from helpers.numerics.nonfinite import nonfinite_kind
 
 Search = Callable[[], Divergence | None]
 

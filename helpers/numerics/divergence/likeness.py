@@ -7,9 +7,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from helpers.numerics.conversion import as_tensor
 from helpers.numerics.distances import distance
-from helpers.numerics.tolerance import allowance, coarsest, is_fp8
+from helpers.numerics.tensors import as_tensor, coarsest, is_fp8
+from helpers.numerics.tolerance import allowance
 
 ALIKE_STEPS = 12  # values this close, or within ALIKE, are taken to be the same tensor
 ALIKE = 1e-3

@@ -10,9 +10,8 @@ from torch import Tensor
 from helpers.numerics.distances import as_rows, distance
 from helpers.numerics.divergence.sensitivity import Sensitivity
 from helpers.numerics.divergence.tracing import MODEL, Call, Place, Trace
-from helpers.numerics.rounding.choices import Choice
-from helpers.numerics.rounding.watching import Watch
-from helpers.numerics.tolerance import coarsest, is_fp8, is_inexact
+from helpers.numerics.tensors import coarsest, is_fp8, is_inexact
+from helpers.numerics.ties import Choice, OpRecorder
 
 DRIFTS = 2  # runs in which the nudges travel
 
@@ -91,6 +90,6 @@ def _calls_after_choices(sensitivity: Sensitivity) -> list[Call]:
         calls.extend([call] * (len(watch.choices) - len(calls)))
         return values
 
-    with Watch() as watch:
+    with OpRecorder() as watch:
         Trace(sensitivity.run, note)
     return calls

@@ -19,7 +19,7 @@ from helpers.numerics.divergence.pairing import Pairing
 from helpers.numerics.divergence.sensitivity import with_part
 from helpers.numerics.divergence.tracing import Call
 from helpers.numerics.divergence.unseen_code import find_writer
-from helpers.numerics.model_run import overwrite
+from helpers.numerics.tensors import overwrite
 
 MOST_TRIALS, MOST_WRITERS = 12, 3
 ONE_SIDED = "only one model computes this tensor"

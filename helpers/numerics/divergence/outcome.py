@@ -7,14 +7,16 @@ from helpers.numerics.comparison import Comparison
 from helpers.numerics.divergence.coverage import Coverage, TraceCoverage
 from helpers.numerics.divergence.layer_errors import Layer, plot_layers
 from helpers.numerics.divergence.source_line import Line
-from helpers.numerics.report import Report, some_of
+from helpers.numerics.report import Location
+from helpers.runtime.text import some_of
 
 MOST_LINES = 6
+OTHER_SHAPES = "the shapes differ; `select` can cut them to a common part"
 SEALED = "it shows only when compiled or fused; run one module at a time, the models agree"
 
 
 @dataclass(frozen=True, repr=False)
-class Divergence(Report):
+class Divergence(Location):
     """The result of `first_divergence`.
 
     Attributes:
@@ -67,6 +69,16 @@ class Divergence(Report):
     subsystem: str | None = None
 
     @property
+    def findings(self) -> frozenset[str]:
+        """The modules that make an error of their own, or else the first that differs."""
+        return frozenset(self.makers or [self.module])
+
+    @property
+    def skipped(self) -> tuple[str, ...]:
+        """What was not compared."""
+        return () if self.coverage is None else self.coverage.skipped
+
+    @property
     def environment(self) -> dict[str, tuple[Any, Any]]:
         """For two traces, each fact that differs, with its value in A and in B."""
         return self.coverage.environment if isinstance(self.coverage, TraceCoverage) else {}
@@ -96,10 +108,11 @@ class Divergence(Report):
         earlier = ", ".join(("...", *self.agreed[-4:]) if len(self.agreed) > 4 else self.agreed)
         lines = [
             f"first divergence: {where}",
-            str(self.difference or "the shapes differ; `select` can cut them to a common part"),
+            OTHER_SHAPES if self.difference is None else str(self.difference),
             f"agreed before it: {earlier or 'nothing finished earlier'}",
         ]
         lines += [*self._made_by(), *self._inside(), *(f"note: {note}" for note in self.notes)]
+        lines += self._version_lines()
         return "\n".join([*lines, str(self.coverage)] if self.coverage else lines)
 
     def _inside(self) -> list[str]:

@@ -6,7 +6,7 @@ import torch
 
 from helpers.numerics.divergence.pairing import Pairing, forward_calls
 from helpers.numerics.divergence.tracing import Call, Trace
-from helpers.numerics.tolerance import coarsest, is_fp8
+from helpers.numerics.tensors import coarsest, is_fp8
 
 
 def precisions(pairing: Pairing, stated: torch.dtype | None) -> dict[Call, torch.dtype]:

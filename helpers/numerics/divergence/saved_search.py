@@ -23,11 +23,12 @@ from helpers.numerics.divergence.sensitivity import FP8_STEPS
 from helpers.numerics.divergence.tipping import Tipping
 from helpers.numerics.divergence.trace_file import SavedRun
 from helpers.numerics.divergence.tracing import MODEL, Call, Place
-from helpers.numerics.report import counted
-from helpers.numerics.rounding.choices import MATCHED_ON, nearest_rows
-from helpers.numerics.rounding.judging import BLIND, TOKEN_GROWTH, WHOLE_GROWTH
-from helpers.numerics.tolerance import allowance, coarsest, gap_between, is_fp8, is_inexact
+from helpers.numerics.tensors import coarsest, is_fp8, is_inexact
+from helpers.numerics.ties import MATCHED_ON, nearest_rows
+from helpers.numerics.tolerance import BLIND, Tolerance, allowance
+from helpers.runtime.text import counted
 
+WHOLE_GROWTH, TOKEN_GROWTH = 3, 8
 UNSTABLE = 8  # A's gain counts up to this many times B's, so that neither excuses its own formula
 SPREAD = 2  # after a near-tie, most rows may be off by this many times a call's worst input
 UNMEASURED = "trace A has no sensitivity, so this is by a rule of thumb that rounding can exceed"
@@ -84,7 +85,7 @@ class SavedSearch(Search):
         return replace(
             report,
             layers=tuple(layers),
-            maker=report.maker if report.difference else maker and maker.module,
+            maker=report.maker if report.difference is not None else maker and maker.module,
             from_inputs=maker is None,
         )
 
@@ -127,7 +128,7 @@ class SavedSearch(Search):
         if self.exact:
             return not compare(b, a).equal
         if self.tolerance is not None and (is_inexact(a.dtype) or is_inexact(b.dtype)):
-            return gap_between(b, a).error > self.tolerance
+            return Tolerance.chosen(self.tolerance).judge(as_rows(b), as_rows(a)).wrong
         found = found or distance(as_rows(b), as_rows(a), self.dtypes[call])
         if found.worst() <= own_allowance(self.dtypes[call], b, a):
             return False

@@ -11,16 +11,16 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from helpers.errors import InputError
 from helpers.numerics import wrappers
 from helpers.numerics.divergence.circumstances import circumstances_of
-from helpers.numerics.divergence.deep_state import DeepState
 from helpers.numerics.divergence.default_loss import random_sum
 from helpers.numerics.divergence.magnification import measure
 from helpers.numerics.divergence.trace_file import Saved, SavedRun, write_trace
 from helpers.numerics.divergence.tracing import Trace
 from helpers.numerics.model_run import Run, Select
 from helpers.numerics.nested import tensors_in
+from helpers.numerics.snapshot import Snapshot
+from helpers.runtime.errors import InputError
 from helpers.runtime.files import atomic_file
 
 
@@ -92,7 +92,11 @@ def capture(
     run = Run(model, inputs, dict(kwargs or {}), select, objective)
     circumstances = circumstances_of(run)
     sealed = any(map(wrappers.is_sealed, model.modules()))
-    start = DeepState(model, [*inputs, *run.kwargs.values()]) if sensitivity or sealed else None
+    start = (
+        Snapshot(model, *(x for x in (*inputs, *run.kwargs.values()) if not isinstance(x, Tensor)))
+        if sensitivity or sealed
+        else None
+    )
     first = Trace(run)
     first.run = first.run._replace(start=start)
     traces = [first, Trace(first.run._replace(opened=True))] if sealed else [first]

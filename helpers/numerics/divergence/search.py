@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from helpers.errors import InputError
 from helpers.numerics import wrappers
 from helpers.numerics.divergence.coverage import (
     Coverage,
@@ -18,7 +17,6 @@ from helpers.numerics.divergence.coverage import (
     warn_if_partial,
 )
 from helpers.numerics.divergence.default_loss import random_sum
-from helpers.numerics.divergence.first_fault import MOST_STEPS as MOST_STEPS
 from helpers.numerics.divergence.first_fault import first_fault
 from helpers.numerics.divergence.inside import with_culprit
 from helpers.numerics.divergence.outcome import SEALED, Divergence
@@ -29,7 +27,8 @@ from helpers.numerics.divergence.tracing import MODEL, Trace
 from helpers.numerics.divergence.two_traces import compare_traces
 from helpers.numerics.model_run import Run, Select, fitted
 from helpers.numerics.nested import tensors_in
-from helpers.numerics.tolerance import require_float_dtype
+from helpers.numerics.tensors import require_float_dtype
+from helpers.runtime.errors import InputError
 
 Model = nn.Module | str | os.PathLike[str]
 

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from helpers.numerics.comparison import compare
-from helpers.numerics.conversion import is_plain
 from helpers.numerics.distances import as_rows
 from helpers.numerics.divergence.tracing import MODEL, Call, Place, Trace
 from helpers.numerics.model_run import Select
-from helpers.numerics.rounding.choices import Choice, Ties, holding
-from helpers.numerics.rounding.watching import Watch
-from helpers.numerics.tolerance import coarsest, is_fp8, is_inexact, nudged
+from helpers.numerics.noise import perturb
+from helpers.numerics.tensors import coarsest, is_fp8, is_inexact, is_plain
+from helpers.numerics.ties import Choice, OpRecorder, Ties, replaying
 from helpers.numerics.wrappers import is_sealed
 
 FP8_STEPS = 0.25  # one rounding, which is all that a value gets in FP8
@@ -41,7 +40,7 @@ class Sensitivity:
     @cached_property
     def clean(self) -> tuple[Trace, list[Choice]]:
         """The same run with nothing moved, and the choices that it makes."""
-        with suppress(Exception), Watch() as watch:
+        with suppress(Exception), OpRecorder() as watch:
             return self._trace(torch.float64, 0, steps=0), watch.choices
         return self._trace(torch.float64, 0, steps=0), []
 
@@ -90,7 +89,7 @@ class Sensitivity:
         return [self._trace(dtype, seed, steps) for seed, steps in pushes]
 
     def _moved(self, dtype: torch.dtype, seed: int, steps: float = 1) -> tuple[Trace, list[Choice]]:
-        watch = Watch(holding(self.clean[1]))
+        watch = OpRecorder(replaying(self.clean[1]))
         with watch if self.clean[1] else nullcontext():
             steps *= FP8_STEPS if is_fp8(dtype) else 1
             return self._trace(dtype, seed, steps), watch.choices
@@ -106,7 +105,7 @@ class Sensitivity:
             if not is_inexact(values.dtype) or coarsest([dtype, values.dtype]) != dtype:
                 return values
             if steps:
-                moved = nudged(values.detach(), dtype, next(seeds), steps, evenly=abs(steps) <= 1)
+                moved = perturb(values.detach(), dtype, next(seeds), steps, evenly=abs(steps) <= 1)
             else:
                 moved = values.detach() if values.is_complex() else values.detach().to(dtype)
             return with_part(values, moved, None)

@@ -14,7 +14,7 @@ from helpers.numerics.divergence import recompiling
 from helpers.numerics.divergence.culprit import Culprit
 from helpers.numerics.divergence.recompiling import Backend
 from helpers.numerics.divergence.source_line import Line, line_in
-from helpers.numerics.report import counted, some_of
+from helpers.runtime.text import counted, some_of
 
 # Each of these backends adds one stage to the one before it.
 LADDER = {

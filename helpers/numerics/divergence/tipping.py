@@ -7,7 +7,7 @@ import torch
 from helpers.numerics.divergence.magnification import Decision
 from helpers.numerics.divergence.trace_file import SavedRun
 from helpers.numerics.divergence.tracing import Call
-from helpers.numerics.rounding.choices import Choice, Ties
+from helpers.numerics.ties import Choice, Ties
 
 
 class Tipping:

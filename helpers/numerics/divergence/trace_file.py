@@ -16,8 +16,6 @@ from torch import Tensor
 
 from helpers.checkpoints.files import JSON_LIMIT, open_file, parse_object
 from helpers.checkpoints.shards import read_header
-from helpers.errors import InputError
-from helpers.numerics.conversion import as_dense, dtype_name
 from helpers.numerics.distances import as_rows
 from helpers.numerics.divergence.circumstances import (
     Circumstances,
@@ -27,7 +25,9 @@ from helpers.numerics.divergence.circumstances import (
 )
 from helpers.numerics.divergence.magnification import Decision, Gain, Spot
 from helpers.numerics.divergence.tracing import MODEL, Call, Trace
-from helpers.numerics.rounding.choices import Choice
+from helpers.numerics.tensors import as_dense, dtype_name
+from helpers.numerics.ties import Choice
+from helpers.runtime.errors import InputError
 
 FORMAT = 1
 KEY = "casebook_trace"  # in the metadata, with a JSON object as its text

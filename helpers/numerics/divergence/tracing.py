@@ -14,13 +14,10 @@ from torch import Tensor, nn
 
 from helpers.numerics import wrappers
 from helpers.numerics.comparison import compare
-from helpers.numerics.conversion import as_dense, is_plain
 from helpers.numerics.divergence import gradient_shares as shares
-from helpers.numerics.model_run import Run as Run
-from helpers.numerics.model_run import Select as Select
-from helpers.numerics.model_run import overwrite
+from helpers.numerics.model_run import Run
 from helpers.numerics.nested import is_numeric, leaves, map_tensors, tensors_in
-from helpers.numerics.tolerance import is_inexact
+from helpers.numerics.tensors import as_dense, is_inexact, is_plain, overwrite
 
 
 class Call(NamedTuple):

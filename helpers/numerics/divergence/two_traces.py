@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from helpers.errors import InputError
 from helpers.numerics.divergence import circumstances
 from helpers.numerics.divergence.coverage import TraceCoverage, coverage_of, require_what_matters
 from helpers.numerics.divergence.first_fault import placed
@@ -15,7 +14,8 @@ from helpers.numerics.divergence.pairing import Pairing
 from helpers.numerics.divergence.saved_search import SavedSearch
 from helpers.numerics.divergence.trace_file import Saved
 from helpers.numerics.divergence.tracing import MODEL, Call, Place
-from helpers.numerics.report import counted, some_of
+from helpers.runtime.errors import InputError
+from helpers.runtime.text import counted, some_of
 
 NO_OPERATIONS = "a saved trace holds no operations; compare two live models"
 OTHER_SUMS = "the default loss took other outputs in each trace; give both one loss="

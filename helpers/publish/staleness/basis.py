@@ -5,13 +5,12 @@ from typing import Any
 
 from nbformat import NotebookNode
 
-from helpers.aliases import home_of
 from helpers.publish.cells import code_cells, measures
 from helpers.publish.fingerprint import cell_digest
 from helpers.publish.staleness.definitions import Definition, Package
 from helpers.publish.staleness.measured_code import Step
 from helpers.publish.staleness.syntax import Use, is_compiled
-from helpers.usage import MODULE, WHOLE
+from helpers.runtime.usage import MODULE, WHOLE
 
 # These only show results, or run the notebook. No measurement rests on them.
 BYSTANDERS = (
@@ -22,9 +21,9 @@ BYSTANDERS = (
         "helpers.claim_status:",
         *(f"helpers.values:{name}" for name in ("worded", "measured", "_listed", "GAP")),
         "helpers.publish",
-        "helpers.usage:",
+        "helpers.runtime.usage:",
     ),
-    *("helpers.aliases:", "helpers:"),
+    "helpers:",
 )
 Basis = Mapping[str, Any]
 
@@ -176,9 +175,9 @@ def _paired(old: Mapping[str, Any], new: Step | Definition) -> list[tuple[str, s
 
 def _locate(id: str, code: str, package: Package) -> str:
     """Where a definition is now: in its old place, or else the same code under the same name."""
-    module, _, name = id.partition(":")
-    if package.get(home := f"{home_of(module)}:{name}"):
-        return home
+    if package.get(id):
+        return id
+    name = id.partition(":")[2]
     return next((one.id for one in package.named(name) if one.reading.digest == code), id)
 
 

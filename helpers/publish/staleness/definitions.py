@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
-from helpers.aliases import EMPTIED, home_of
 from helpers.publish.staleness import syntax
 from helpers.publish.staleness.syntax import FUNCTIONS, Reading, Target
-from helpers.usage import MODULE
+from helpers.runtime.usage import MODULE
 
 MOST_HOPS = 20  # of one import through another
 
@@ -99,7 +98,7 @@ class Package:
 
     def __init__(self, folder: Path) -> None:
         self.files: dict[str, File] = {}
-        self._folders = {"helpers", *EMPTIED}
+        self._folders = {"helpers"}
         for path in sorted(folder.rglob("[!.]*.py")):
             parts = ("helpers", *path.relative_to(folder).with_suffix("").parts)
             name = ".".join(parts).removesuffix(".__init__")
@@ -157,7 +156,7 @@ class Package:
         if parts[0] != "helpers" or hops > MOST_HOPS:
             return Target(".".join(parts))
         module, rest = "helpers", parts[1:]
-        while rest and self._exists(inner := home_of(f"{module}.{rest[0]}")):
+        while rest and self._exists(inner := f"{module}.{rest[0]}"):
             module, rest = inner, rest[1:]
         if not rest:
             return Target(module.rpartition(".")[2], f"{module}:{MODULE}")

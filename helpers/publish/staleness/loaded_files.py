@@ -6,9 +6,9 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from helpers import usage
 from helpers.publish.staleness import file_watch
 from helpers.publish.staleness.own_files import OwnFiles
+from helpers.runtime import usage
 
 
 class Loaded(NamedTuple):

@@ -11,7 +11,6 @@ from typing import Any
 
 from nbformat import NotebookNode
 
-from helpers.errors import InputError
 from helpers.publish.cells import code_cells, measures, statements_of
 from helpers.publish.fingerprint import canonical, code_of, digest
 from helpers.publish.project import read_notebook, tags
@@ -19,6 +18,7 @@ from helpers.publish.staleness.definitions import Package
 from helpers.publish.staleness.measured_code import Step
 from helpers.publish.staleness.own_files import OwnFiles
 from helpers.publish.staleness.syntax import Reading, Target, Use, imports_in
+from helpers.runtime.errors import InputError
 
 LOOK_UPS = {"getattr", "globals", "locals", "vars", "eval", "exec", "__dict__", "getmembers"}
 

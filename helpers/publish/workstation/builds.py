@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from helpers import machine
-from helpers.errors import Failure
 from helpers.publish.workstation import pip, quick, recipes, sources
+from helpers.runtime import machine
+from helpers.runtime.errors import Failure
 
 EXTENSIONS = machine.EXTENSIONS | {"mamba-ssm": "selective_scan_cuda"}
 FUSED = "fused-dense-lib"  # a part of flash-attn's source, whose own build gives it no version

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from helpers import machine
-from helpers.errors import Failure
+from helpers.runtime import machine
+from helpers.runtime.errors import Failure
 
 # pip's cache knows a wheel by its source alone, so it would hand back one that was built for
 # another torch, or with no extension at all.

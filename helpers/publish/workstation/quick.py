@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from helpers.errors import Failure
 from helpers.publish.workstation import pip
 from helpers.publish.workstation.recipes import Recipe
+from helpers.runtime.errors import Failure
 
 SETUP = Path(__file__).with_name("quick_setup.py")
 GIB_FOR_A_JOB = 3

@@ -5,9 +5,9 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from helpers.errors import InputError
 from helpers.publish.archives import extract
 from helpers.publish.workstation import pip
+from helpers.runtime.errors import InputError
 from helpers.runtime.files import scratch_beside
 
 SOURCE_RELEASES = ("mamba-ssm", "causal-conv1d", "flash-attn")  # any other comes as a wheel

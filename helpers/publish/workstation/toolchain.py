@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 ADVICE = "activate the environment from environment.yml, which has it"
 

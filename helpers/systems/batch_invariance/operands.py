@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from helpers import cards
-from helpers.interpreter import require_interpreter
+from helpers.runtime import gpu
+from helpers.runtime.interpreter import require_interpreter
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -26,7 +26,7 @@ def ready(*tensors: Tensor) -> list[Tensor]:
     if not first.is_cuda:
         require_interpreter()
         return [x.float().contiguous() for x in tensors]
-    if newer := cards.too_old(first.device):
+    if newer := gpu.too_old(first.device):
         raise RuntimeError(f"the batch-invariant kernels need {newer}")
     return [x if _aligned(x) else x.clone(memory_format=torch.contiguous_format) for x in tensors]
 

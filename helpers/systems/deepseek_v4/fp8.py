@@ -6,7 +6,7 @@ from einops import rearrange
 from jaxtyping import BFloat16, Float, Float32
 from torch import Tensor
 
-from helpers import cards
+from helpers.runtime import gpu
 
 BLOCK = 128
 FP8 = torch.float8_e4m3fn
@@ -26,7 +26,7 @@ def quantise(
 
 def has_block_fp8(device: torch.device) -> bool:
     """torch offers block-wise FP8 products on Hopper only, through cuBLASLt 12.9 or later."""
-    hopper = device.type == "cuda" and cards.is_hopper(device)
+    hopper = device.type == "cuda" and gpu.is_hopper(device)
     return hopper and tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
 
 

@@ -13,13 +13,12 @@ from jaxtyping import BFloat16
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from helpers import cards
 from helpers.checkpoints.fp4 import NVFP4
-from helpers.interpreter import require_interpreter
 from helpers.performance.launcher import ALIGNMENT, Launcher
+from helpers.runtime import gpu
+from helpers.runtime.interpreter import require_interpreter
 from helpers.systems.deepseek_v4 import w4a16_kernels as kernels
 from helpers.systems.deepseek_v4.w4a16_tiles import (
-    DEPTH,
     TILES,
     WIDE_TILE_BYTES,
     WIDE_TILES,
@@ -27,8 +26,6 @@ from helpers.systems.deepseek_v4.w4a16_tiles import (
     Tile,
     best_parts,
 )
-
-__all__ = ["DEPTH", "TILES", "Plan", "Tile", "nvfp4_matmul"]
 
 
 def nvfp4_matmul(
@@ -177,14 +174,14 @@ def _plans_for(
     cores, tiles = _resources(device) if on_card else (2, TILES + WIDE_TILES)
     product = Product(math.prod(shape[:-1]), rows, columns, cores)
     parts = best_parts(product, tiles) if all(product) else []
-    hopper = on_card and cards.is_hopper(device)
+    hopper = on_card and gpu.is_hopper(device)
     plans = [Plan(p.tokens, weight_shape, p.tile, p.pieces, on_card, hopper) for p in parts]
     return plans, (*shape[:-1], rows)
 
 
 def _resources(device: torch.device) -> tuple[int, tuple[Tile, ...]]:
     """A card's multiprocessors, and the tiles that fit in its shared memory."""
-    if newer := cards.too_old(device):
+    if newer := gpu.too_old(device):
         raise RuntimeError(f"nvfp4_matmul needs {newer}")
     card: Any = torch.cuda.get_device_properties(device)
     roomy = card.shared_memory_per_block_optin >= WIDE_TILE_BYTES

@@ -8,13 +8,10 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from helpers import cards
-from helpers.interpreter import require_interpreter
+from helpers.runtime import gpu
+from helpers.runtime.interpreter import require_interpreter
 from helpers.systems.eagle3.attend import Keys, Step, attend
 from helpers.systems.eagle3.ragged import Packing, packing_for
-from helpers.systems.eagle3.triangle import aten, causal
-
-__all__ = ["BUCKET", "Eagle3Attention", "aten", "causal"]
 
 BUCKET = 128  # lengths are padded to a multiple of this, because cuDNN makes a plan for each shape
 
@@ -147,5 +144,5 @@ def _packing_of(keys: list[Tensor], batch: int, length: int, padded: int) -> Pac
 def _check_device(x: Tensor) -> None:
     if not x.is_cuda:
         require_interpreter()
-    elif newer := cards.too_old(x.device):
+    elif newer := gpu.too_old(x.device):
         raise RuntimeError(f"this back end needs {newer}")

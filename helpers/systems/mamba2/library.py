@@ -18,8 +18,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from helpers import needs
-from helpers.interpreter import interpret_triton
 from helpers.needs import Need
+from helpers.runtime.interpreter import interpret_triton
 
 LAYER = "mamba_ssm.modules.mamba2"
 OLD_SCAN = "selective_scan_cuda"  # Mamba-1's. mamba-ssm imports it, and Mamba-2 never calls it.

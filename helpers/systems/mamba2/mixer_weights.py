@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from helpers.checkpoints.hub import open_checkpoint
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 REQUIRED = ("A_log", "in_proj.weight", "conv1d.weight", "norm.weight", "out_proj.weight")
 OPTIONAL = ("in_proj.bias", "conv1d.bias", "out_proj.bias")

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from helpers.numerics.report import Report
+from helpers.numerics.report import Printable
 from helpers.systems.serving.spoilers import Plan, plan_of
 from helpers.systems.serving.toy_checkpoint import VOCABULARY, write_checkpoint
 from helpers.systems.serving.trusted import Reference
@@ -37,7 +37,7 @@ FIRST_HINT = (
 
 
 @dataclass(frozen=True, repr=False)
-class Reply(Report):
+class Reply(Printable):
     """Whether an answer is `right`. If so, `text` explains the fault, and otherwise it hints."""
 
     right: bool

@@ -5,7 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
-from helpers import check_kernel, interpreter
+from helpers import check_kernel
+from helpers.runtime import interpreter
 
 QUICK = {"repeats": 2, "layouts": ()}
 

@@ -13,7 +13,7 @@ import pytest
 from helpers.checks.releases.calling import in_release, in_releases
 from helpers.checks.releases.installing import install
 from helpers.checks.releases.storage import made_once
-from helpers.errors import Failure, InputError
+from helpers.runtime.errors import Failure, InputError
 from helpers.runtime.process import run_captured
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from helpers import machine
-from helpers.isolated import in_subprocess
+from helpers.runtime import machine
+from helpers.runtime.process import in_subprocess
 from tests.gpu.survey.released import ENTRIES
 
 FORMAT = 1

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from helpers import compare, load_weight
 from helpers.checkpoints.reader import Checkpoint
 from helpers.checks.releases.calling import in_release
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 from helpers.systems.deepseek_v4 import fp8
 from helpers.systems.deepseek_v4.attention_oracle import AttentionOracle
 from helpers.systems.deepseek_v4.o_projection import OutputProjection, read_config

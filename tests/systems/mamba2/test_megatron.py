@@ -14,9 +14,9 @@ import torch
 
 from helpers import compare
 from helpers.checkpoints.reader import Checkpoint
-from helpers.errors import InputError
 from helpers.publish.project import Project, write_notebook
 from helpers.publish.runner import run_case
+from helpers.runtime.errors import InputError
 from helpers.systems.mamba2.decoder import Decoder, perplexity
 from helpers.systems.mamba2.megatron import pins, tokenizer
 from helpers.systems.mamba2.megatron.export import export

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 from helpers.systems.mamba2.megatron.geometry import Geometry
 
 PIECE = 1 << 22  # values

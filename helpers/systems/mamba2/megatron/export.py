@@ -9,7 +9,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 
 from helpers.checkpoints.reader import INDEX
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 from helpers.runtime.files import atomic_folder
 from helpers.systems.mamba2.megatron.loader import Loaded
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 from helpers.systems.mamba2.megatron.geometry import Geometry
 
 RENAMED = {

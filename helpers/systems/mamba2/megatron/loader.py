@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 from helpers.systems.mamba2.megatron.assemble import assemble
 from helpers.systems.mamba2.megatron.geometry import MAMBA2_8B, Geometry
 from helpers.systems.mamba2.megatron.keys import mapped_state

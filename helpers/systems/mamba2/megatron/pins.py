@@ -10,7 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from helpers.checkpoints.files import open_file
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 CHECKPOINT_SHA256 = "47c2766f6aad89d73beafbeaecb334aab902d7370906d081764a90bb7a8bbbcb"
 TOKENIZER_SHA256 = "5862e2f71caf762bc9845662be5fec2867deb58d874568235a02a36c5111cd09"

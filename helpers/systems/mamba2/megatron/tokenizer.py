@@ -10,7 +10,7 @@ import numpy as np
 from sentencepiece import SentencePieceProcessor
 
 from helpers.checkpoints.files import open_file
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 from helpers.systems.mamba2.megatron.pins import TOKENIZER_SHA256, verify
 
 FILE = "mt_nlg_plus_multilingual_ja_zh_the_stack_frac_015_256k.model"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from helpers.checkpoints.safe_pickle import Refused, load_allowing
-from helpers.errors import InputError
+from helpers.runtime.errors import InputError
 
 
 class Inert:

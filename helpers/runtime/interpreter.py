@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, NoReturn
 
-from helpers import machine
+from helpers.runtime import machine
 
 _refusing_always = False
 _refusing_contexts = 0

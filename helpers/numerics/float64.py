@@ -10,21 +10,21 @@ import torch
 from jaxtyping import Float64
 from torch import Tensor
 
-from helpers.numerics.conversion import is_plain
+from helpers.numerics.modes import MATMULS, EagerDispatchMode
 from helpers.numerics.nested import map_tensors, tensors_in
-from helpers.numerics.rounding.precision import HALVES
-from helpers.numerics.rounding.watching import PRODUCTS, Experiment
-from helpers.numerics.tolerance import nudged
+from helpers.numerics.noise import perturb
+from helpers.numerics.tensors import is_plain
+from helpers.numerics.working_dtype import HALVES
 
 WIDER = dict.fromkeys((*HALVES, torch.float32), torch.float64) | {torch.complex64: torch.complex128}
 SUMS = {"sum", "mean", "var", "var_mean", "cumsum", "native_layer_norm", "native_group_norm"}
 SOFTMAXES = {"_softmax", "_safe_softmax"}
 
 
-class Widened(Experiment):
+class InFloat64(EagerDispatchMode):
     """A context in which float32 means float64. A cast to a narrower dtype still rounds."""
 
-    def operate(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def on_op(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is torch.ops.aten.view.dtype and args[0].dtype == torch.float64:
             raise TypeError("it reads the bits of a tensor, which widening has changed")
         if func.is_view or func._schema.is_mutable:
@@ -38,7 +38,7 @@ class Widened(Experiment):
         return map_tensors(lambda _, x: x.double() if x.dtype == torch.float32 else x, result)
 
 
-class TensorCores(Widened):
+class TensorCores(InFloat64):
     """The same, with the rounding that no kernel in `dtype` escapes.
 
     Sums are off by a step of float32. Products and softmaxes have only `dtype`'s digits, if they
@@ -54,7 +54,7 @@ class TensorCores(Widened):
     def _mark(self, tensors: Iterable[Tensor]) -> None:
         self._narrow.update(values.untyped_storage() for values in tensors if is_plain(values))
 
-    def operate(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def on_op(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         narrow = any(
             is_plain(values) and values.untyped_storage() in self._narrow
             for _, values in tensors_in(args)
@@ -62,15 +62,15 @@ class TensorCores(Widened):
         if name in SUMS and not func._schema.is_mutable:
             args = map_tensors(partial(self._nudged, torch.float32), args)
         if name in SOFTMAXES:  # its rows then sum to one only roughly, as where it is recomputed
-            exact = super().operate(name, func, args, kwargs)
+            exact = super().on_op(name, func, args, kwargs)
             result = self._nudged(self.dtype if narrow else torch.float32, "", exact)
             total = args[0].logsumexp(args[1], keepdim=True).nan_to_num(0, 0, 0)
             result = result * (self._nudged(torch.float32, "", total) - total).exp()
-        elif narrow and name in PRODUCTS:
+        elif narrow and name in MATMULS:
             args = map_tensors(self._rounded, args)
-            result = map_tensors(self._rounded, super().operate(name, func, args, kwargs))
+            result = map_tensors(self._rounded, super().on_op(name, func, args, kwargs))
         else:
-            result = super().operate(name, func, args, kwargs)
+            result = super().on_op(name, func, args, kwargs)
         if narrow and not name.startswith("new_") and not name.endswith("_like"):
             self._mark(values for _, values in tensors_in(result))
         return result
@@ -79,7 +79,7 @@ class TensorCores(Widened):
         if values.dtype != torch.float64 or not is_plain(values):
             return values
         steps = 2 if dtype == torch.float32 else 0.3  # the second is one rounding, on average
-        return nudged(values, dtype, next(self._seeds), steps, evenly=False)
+        return perturb(values, dtype, next(self._seeds), steps, evenly=False)
 
     def _rounded(self, path: str, values: Float64[Tensor, "*shape"]) -> Float64[Tensor, "*shape"]:
         """Rounded as if the dtype had no limit on its exponent."""

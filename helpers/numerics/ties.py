@@ -5,14 +5,16 @@ grossly. A choice is therefore judged by its margin: if rounding explains that, 
 again with the reference's choice, and what follows can be compared as usual.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from helpers.numerics.modes import MATMULS, EagerDispatchMode
+from helpers.numerics.nested import tensors_in
 from helpers.numerics.tolerance import allowance
 
 TIE_GROWTH = 2  # a margin may be this many times the most that one step moves a score
@@ -34,7 +36,7 @@ class Choice(NamedTuple):
 Steer = Callable[[int, Choice], Int[Tensor, "rows picks"]]
 
 
-def holding(choices: Sequence[Choice]) -> Steer:
+def replaying(choices: Sequence[Choice]) -> Steer:
     """Make the choices of an earlier run again, whatever the scores now are."""
 
     def steer(number: int, choice: Choice) -> Tensor:
@@ -115,3 +117,57 @@ def nearest_rows(rows: Tensor, among: Tensor) -> Int[Tensor, " rows"]:
     """Two runs may batch, pad or order their tokens differently, so rows are found by value."""
     parts = rows.split(max(1, (1 << 22) // len(among)))
     return torch.cat([torch.cdist(part, among).argmin(1) for part in parts])
+
+
+CHOOSERS = {"topk", "argmax", "argmin", "max", "min", "sort", "argsort"}
+
+
+class OpRecorder(EagerDispatchMode):
+    """Keeps what a run did. `steer` may change each of its choices.
+
+    Attributes:
+        shapes: Each operator's name, and the shapes of its results.
+        choices: Each discrete choice, as it was finally made.
+        products: How many matrix products gave each dtype.
+    """
+
+    def __init__(self, steer: Steer | None = None) -> None:
+        super().__init__()
+        self.steer = steer
+        self.shapes: list[tuple[Any, ...]] = []
+        self.choices: list[Choice] = []
+        self.products: Counter[torch.dtype] = Counter()
+
+    def on_op(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        made = [values for _, values in tensors_in(result) if not values.is_nested]
+        self.shapes.append((name, *(values.shape for values in made)))
+        if name in MATMULS and made:
+            self.products[made[0].dtype] += 1
+        if name in CHOOSERS and made and made[-1].dtype == torch.int64:
+            names = [argument.name for argument in func._schema.arguments]
+            dim = (dict(zip(names, args, strict=False)) | kwargs).get("dim")
+            whole = dim is None and name in ("argmax", "argmin")
+            scores = args[0].flatten() if whole else args[0]
+            if scores.is_floating_point() and scores.ndim and made[-1].numel():
+                picked = made[-1].view(1) if whole else made[-1]
+                self._choose(scores, -1 if dim is None else dim, picked, made[:-1])
+        return result
+
+    def _choose(self, scores: Tensor, dim: int, indices: Tensor, values: list[Tensor]) -> None:
+        """Note a choice, and write the steered one over the operator's results."""
+
+        def last(tensor: Tensor) -> Tensor:
+            return (tensor if tensor.ndim == scores.ndim else tensor.unsqueeze(dim)).movedim(
+                dim, -1
+            )
+
+        options, picks = last(scores), last(indices)
+        rows = (x.detach().reshape(-1, x.shape[-1]).to("cpu", copy=True) for x in (options, picks))
+        choice = Choice(*rows)
+        if self.steer:
+            choice = choice._replace(picked=self.steer(len(self.choices), choice))
+            picks.copy_(choice.picked.reshape(picks.shape))
+            for chosen in values:
+                last(chosen).copy_(options.gather(-1, picks))
+        self.choices.append(choice)

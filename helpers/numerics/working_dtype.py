@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.numerics.conversion import dtype_name
-from helpers.numerics.rounding.watching import Experiment, Watch
-from helpers.numerics.tolerance import coarsest, is_fp8
+from helpers.numerics.modes import EagerDispatchMode
+from helpers.numerics.tensors import coarsest, dtype_name, is_fp8
+from helpers.numerics.ties import OpRecorder
 
 HALVES = (torch.bfloat16, torch.float16)
 ENOUGH_VALUES = 8  # fewer could be short numbers by chance
@@ -42,7 +42,7 @@ def working_dtype(outputs: list[Tensor], run: Callable[[], Any]) -> tuple[torch.
     own = coarsest(output.dtype for output in outputs)
     if own in HALVES:
         return own, ""
-    watch = Watch()
+    watch = OpRecorder()
     with suppress(Exception), watch:
         run()
     enough = PRODUCT_SHARE * watch.products.total()
@@ -53,7 +53,7 @@ def working_dtype(outputs: list[Tensor], run: Callable[[], Any]) -> tuple[torch.
     return torch.float32 if plain else own, ""
 
 
-class Unquantised(Experiment):
+class Unquantised(EagerDispatchMode):
     """A context in which nothing is rounded to whole numbers, or to less than `dtype`.
 
     Attributes:
@@ -66,7 +66,7 @@ class Unquantised(Experiment):
         self.dtype, self.complete = dtype, True
         self.seen: dict[str, None] = {}
 
-    def operate(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def on_op(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         source = args[0] if args and isinstance(args[0], Tensor) else None
         if name in ("round", "round_") and source is not None and source.is_floating_point():
             self.seen["whole numbers"] = None

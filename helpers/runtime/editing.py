@@ -8,7 +8,7 @@ import weakref
 from pathlib import Path
 from types import ModuleType
 
-from helpers import usage
+from helpers.runtime import usage
 
 
 def edited_copy(module: ModuleType, old: str = "", new: str = "") -> ModuleType:

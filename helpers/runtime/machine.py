@@ -6,9 +6,11 @@ import importlib.util
 import os
 import platform
 import resource
-import subprocess
 import sys
+from functools import cache
 from typing import Any
+
+from helpers.runtime.process import run_captured
 
 PACKAGES = (
     *("torch", "triton", "transformers", "mamba-ssm", "causal-conv1d", "flash-attn", "specforge"),
@@ -42,6 +44,12 @@ def version(package: str | None) -> str | None:
         return None
 
 
+@cache
+def library_versions() -> dict[str, str]:
+    """Return the installed versions of the libraries that decide a numerical result."""
+    return {name: found for name in ("torch", "triton", "transformers") if (found := version(name))}
+
+
 def has(package: str) -> bool:
     """Whether the package is installed, with its compiled extension if it has one."""
     if package in EXTENSIONS:
@@ -70,12 +78,10 @@ def _ask_driver(field: str, *options: str) -> list[str]:
     """One answer for each card."""
     query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits", *options]
     try:
-        return [
-            line.strip()
-            for line in subprocess.check_output(query, text=True, timeout=20).splitlines()
-        ]
-    except (OSError, subprocess.SubprocessError):
+        ended = run_captured(query, timeout=20)
+    except OSError:  # there is no driver
         return []
+    return [line.strip() for line in ended.stdout.splitlines()] if ended.status == 0 else []
 
 
 def installed_digest() -> str:

@@ -1,1 +1,0 @@
-"""Experiments that tell whether rounding explains a difference, shared by the tools."""
