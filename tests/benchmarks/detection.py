@@ -1,9 +1,11 @@
-"""How often the tools find planted faults, how often they cry wolf, and the least that they see.
+"""The rates of detection and of false alarms, and the smallest bug that each tool finds.
 
-Run it from the project's root: python -m tests.benchmarks.detection
+Run it from the project's root: python -m tests.benchmarks.detection [PATTERN]
+With a regular expression, only the rows whose "name, dtype" it matches are run.
 """
 
 import itertools
+import re
 import sys
 from functools import partial
 from multiprocessing import get_context
@@ -11,11 +13,11 @@ from multiprocessing import get_context
 import torch
 import transformers
 
-from tests.numerics.planted_faults import CONTROLS, FAULTS, SIZED
+from tests.numerics.planted_faults import CONTROLS, FAULTS, NEAR_THRESHOLD, SCALED, SIZED
 from tests.numerics.small_models import ARCHITECTURES, DTYPES, Small
 
 FAULT_SEEDS, CONTROL_SEEDS = range(100, 102), range(100, 110)  # none was used to set a threshold
-SIZES = [a * 10.0**b for b in range(-9, 0) for a in (1, 2, 5)]
+SIZES = sorted([0.03, *(a * 10.0**b for b in range(-9, 0) for a in (1, 2, 5))])
 
 
 def outcomes(trial, dtype, seeds):
@@ -30,6 +32,12 @@ def rate(name, dtype):
         outcomes(trials[name], dtype, CONTROL_SEEDS if name in CONTROLS else FAULT_SEEDS)
     )
     return f"{name}, {dtype}: right in {sum(results)} of {len(results)}"
+
+
+def near_threshold(bug, dtype):
+    size = NEAR_THRESHOLD[dtype]
+    results = list(outcomes(partial(bug, size=size), dtype, FAULT_SEEDS))
+    return f"{bug.__name__}, {dtype}: at {size:.0e}, right in {sum(results)} of {len(results)}"
 
 
 def smallest(fault, dtype):
@@ -51,8 +59,15 @@ def work(job):
 
 if __name__ == "__main__":
     names = [*CONTROLS, *(fault.__name__ for fault in FAULTS)]
-    jobs = [partial(rate, name, dtype) for name in names for dtype in DTYPES]
-    jobs += [partial(smallest, fault, dtype) for fault in SIZED for dtype in DTYPES]
+    rows = [(name, partial(rate, name)) for name in names]
+    rows += [(bug.__name__, partial(near_threshold, bug)) for bug in SCALED]
+    rows += [(bug.__name__, partial(smallest, bug)) for bug in SIZED]
+    pattern = sys.argv[1] if len(sys.argv) > 1 else ""
+    jobs = [
+        partial(measure, dtype)
+        for (name, measure), dtype in itertools.product(rows, DTYPES)
+        if re.search(pattern, f"{name}, {dtype}")
+    ]
     with get_context("spawn").Pool(2) as pool:
         for line in pool.imap(work, jobs):
             print(line, flush=True)

@@ -1,7 +1,7 @@
 """Each trial takes a fresh `Small`, and says whether the tool gave the right answer.
 
-A fault counts as found only if the tool also names its kind, or its place. A control is right if
-there is no alarm. `tests/benchmarks/detection.py` turns these into the manual's rates.
+A bug counts as found only if the tool also names its kind, or its place. A control is right if
+there is no alarm, and all was compared. `tests/benchmarks/detection.py` gives the manual's rates.
 """
 
 import itertools
@@ -13,11 +13,24 @@ from helpers import benchmark, check_decode, diagnose, first_divergence, first_n
 from tests.numerics.small_models import VOCABULARY
 
 SCHEDULE = [(1, 4, 8), (3, 5, 12)]
+# Scale errors that a tolerance twice as loose would miss.
+NEAR_THRESHOLD = {torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
 def diverges(small, model=None, **options):
-    models = small.trusted, model or small.model
-    return first_divergence(*models, small.ids, covered=lambda coverage: None, **options)
+    models, covered = (small.trusted, model or small.model), []
+    found = first_divergence(*models, small.ids, covered=covered.append, **options)
+    if found is None:
+        assert_all_compared(small, *covered, **options)
+    return found
+
+
+def assert_all_compared(small, coverage, gradients=False):
+    """Only the attention weights may be left out, since SDPA returns none."""
+    layers = [m for m in small.trusted.modules() if "weight" in m._parameters]
+    assert coverage.tensors >= coverage.modules == coverage.called > len(layers), coverage
+    assert not gradients or coverage.gradients > len(list(small.trusted.parameters())), coverage
+    assert all("attn[1]" in what for what in coverage.skipped), coverage
 
 
 def decodes(small, change=lambda step, logits: logits):
@@ -56,11 +69,21 @@ class Overwrite(torch.autograd.Function):
         return gradient
 
 
+def passes_diagnose(small):
+    report = diagnose(small.serve, small.requests, oracle=small.oracle)
+    return report.ok and report.skipped == {"nan-spread"}  # token ids cannot be NaN
+
+
+def passes_check_decode(small):
+    result, due = decodes(small), [total - prompt for _, prompt, total in SCHEDULE]
+    return result.ok and [phase.steps for phase in result.phases] == due
+
+
 CONTROLS = {
     "first_divergence, against float32": lambda small: diverges(small) is None,
     "first_divergence, with gradients": lambda small: diverges(small, gradients=True) is None,
-    "diagnose, with a float32 oracle": lambda small: not findings(small, small.serve),
-    "check_decode, cached against full": lambda small: decodes(small).ok,
+    "diagnose, with a float32 oracle": passes_diagnose,
+    "check_decode, cached against full": passes_check_decode,
     "first_nonfinite": lambda small: first_nonfinite(small.model, small.ids) is None,
 }
 
@@ -207,7 +230,8 @@ def router_bias(small):
     return found is not None and found.maker == name
 
 
-SIZED = [scaled_layer, scaled_logits, scaled_step, leak]
+SCALED = [scaled_layer, scaled_logits, scaled_step]
+SIZED = [*SCALED, leak]
 FAULTS = [
     *SIZED,
     one_value_in_a_layer,

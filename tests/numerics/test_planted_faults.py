@@ -1,10 +1,10 @@
-"""The tools as a whole: every kind of fault and every control, in models drawn at random."""
+"""The tools as a whole: every kind of bug and every control, in models drawn at random."""
 
 import random
 
 import pytest
 
-from tests.numerics.planted_faults import CONTROLS, FAULTS, router_bias
+from tests.numerics.planted_faults import CONTROLS, FAULTS, NEAR_THRESHOLD, SCALED, router_bias
 from tests.numerics.small_models import ARCHITECTURES, DTYPES, Small
 
 
@@ -14,6 +14,13 @@ def test_a_planted_fault_is_found_and_named(fault, dtype):
     draw = random.Random(f"{fault.__name__} {dtype}")
     architecture = "Glm4Moe" if fault is router_bias else draw.choice(list(ARCHITECTURES))
     assert fault(Small(architecture, dtype, draw.randrange(10_000)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("bug", SCALED, ids=lambda bug: bug.__name__)
+def test_a_scale_bug_near_the_threshold_is_found_and_named(bug, architecture, dtype):
+    assert bug(Small(architecture, dtype, seed=1), NEAR_THRESHOLD[dtype])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
