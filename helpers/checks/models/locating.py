@@ -2,8 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from traceback import walk_tb
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -12,23 +15,13 @@ from torch import Tensor, nn
 from helpers.checks.models import paths
 from helpers.checks.models.routes import LEFT_PADDED, PACKED, Route
 from helpers.checks.models.trials import Mismatch
-from helpers.numerics.divergence.tracing import Call, Trace, Values
-from helpers.numerics.model_run import Run
+from helpers.numerics.nested import tensors_in
 from helpers.numerics.tolerance import allowance
+from helpers.numerics.wrappers import watchable
 
 AFTER_OTHERS = (*LEFT_PADDED, paths.left_padded_mask_only, paths.generated_in_a_batch, *PACKED)
 BEFORE_OTHERS = (paths.followed, paths.right_padded)
 IN_PIECES = (paths.in_pieces, paths.generated_in_a_batch)
-ALL_COLUMNS = 256  # for longer sequences, only a sample of each token's values is kept
-
-
-class _Routed(nn.Module):
-    def __init__(self, route: Route) -> None:
-        super().__init__()
-        self.route, self.inside = route, route.candidate.inner
-
-    def forward(self) -> None:
-        self.route()
 
 
 def first_wrong_module(found: Mismatch, dtype: torch.dtype) -> str:
@@ -36,38 +29,63 @@ def first_wrong_module(found: Mismatch, dtype: torch.dtype) -> str:
 
     If that module's input was already wrong, the code that called it is named.
     """
-    routes = (found.expected, found.actual)
-    length = len(found.expected.sample.ids)
-    step = 1 + length // ALL_COLUMNS
-    right, wrong = (
-        Trace(Run(_Routed(route), (), {}, lambda x: torch.atleast_1d(x)[..., ::step], None))
-        for route in routes
-    )
+    rows: dict[tuple[str, str], list[tuple[int, Tensor]]] = defaultdict(list)
+    gaps: dict[tuple[int, str], float] = {}
+
+    def keep(call: int, module: str, path: str, values: Tensor) -> None:
+        row = _row(values, found)
+        if row is not None and row.isfinite().all() and row.any():
+            rows[module, path].append((call, row.to(torch.float64, copy=True)))
+
+    def match(_: int, module: str, path: str, values: Tensor) -> None:
+        for call, row in rows[module, path]:
+            if values.shape[-1:] == row.shape and values.numel():
+                blocks = values.reshape(-1, len(row)).split(64)
+                norms = torch.cat([(block - row).norm(dim=1) for block in blocks])
+                gap = float(norms.nan_to_num(math.inf).min() / row.norm())
+                gaps[call, path] = min(gap, gaps.get((call, path), math.inf))
+
+    calls = _watch(found.expected, keep)
+    _watch(found.actual, match)
     # Halfway, in orders of magnitude, between rounding and the error that reaches the logits.
     error = min(found.error, 1.0)
     bar = min(math.sqrt(allowance(dtype, 1) * error), error / 4)
-    made, given = _by_module(wrong.made), _by_module(wrong.given)
-
-    def differs(ours: dict[str, Tensor], theirs: dict[str, list[Tensor]]) -> bool:
-        rows = {path: _row(values, found) for path, values in ours.items()}
-        gaps = (_gap(row, theirs.get(path, ())) for path, row in rows.items() if row is not None)
-        return any(not gap <= bar for gap in gaps)
-
-    for call, outputs in right.made.items():
-        if differs(outputs, made[call.module]):
-            caller = right.caller[call]
-            if caller and differs(_first_of(right.given[call]), given[call.module]):
-                return f"{_name(caller)}, in its own code before {_name(call).rpartition('.')[2]}"
-            return _name(call)
+    wrong = {place for place, gap in gaps.items() if gap > bar}
+    outputs = {call for call, path in wrong if path != "input"}
+    for call, module, caller in calls:
+        if call in outputs:
+            if module and (call, "input") in wrong:
+                before = module.rpartition(".")[2]
+                return f"{caller or 'the model itself'}, in its own code before {before}"
+            return module or "the model itself"
     return "no one module was found"
 
 
-def _by_module(values: Values) -> dict[str, dict[str, list[Tensor]]]:
-    found: dict[str, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
-    for call, parts in values.items():
-        for path, part in parts.items():
-            found[call.module][path].append(part)
-    return found
+def _watch(
+    route: Route, see: Callable[[int, str, str, Tensor], None]
+) -> list[tuple[int, str, str]]:
+    """Run a route, and return each call's number, module and caller, in the order of their ends."""
+    stack: list[tuple[int, str, str]] = []
+    finished: list[tuple[int, str, str]] = []
+
+    def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        stack.append((len(stack) + len(finished), name, stack[-1][1] if stack else ""))
+        for _, values in list(tensors_in((args, kwargs)))[:1]:
+            see(stack[-1][0], name, "input", values)
+
+    def leave(module: nn.Module, args: Any, result: Any) -> None:
+        finished.append(stack.pop())
+        for path, values in tensors_in(result, "output"):
+            see(*finished[-1][:2], path, values)
+
+    inner = route.candidate.inner
+    with ExitStack() as hooks:
+        for name, module in ({"": inner} | watchable(inner, False)).items():
+            before = partial(enter, name)
+            hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        route()
+    return finished
 
 
 def _row(values: Tensor, found: Mismatch) -> Float[Tensor, " width"] | None:
@@ -86,23 +104,6 @@ def _row(values: Tensor, found: Mismatch) -> Float[Tensor, " width"] | None:
         return values[1, place]
     # A run in pieces has other tokens at each call. Their last comes after the bad one, or is it.
     return values[len(values) // 2, -1] if route.path in IN_PIECES and values.ndim == 3 else None
-
-
-def _gap(row: Float[Tensor, " width"], among: Iterable[Tensor]) -> float:
-    """The relative distance to the nearest row. Where there is none to compare with, it is 0."""
-    alike = [x.reshape(-1, len(row)) for x in among if x.shape[-1] == len(row) and x.numel()]
-    if not (alike and row.isfinite().all() and row.any()):
-        return 0.0
-    gaps = (torch.cat(alike).double() - row.double()).norm(dim=1).nan_to_num(math.inf)
-    return float(gaps.min() / row.double().norm())
-
-
-def _first_of(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    return dict(list(inputs.items())[:1])
-
-
-def _name(call: Call) -> str:
-    return call.module.removeprefix("inside").lstrip(".") or "the model itself"
 
 
 def module_that_raised(error: Exception, model: nn.Module) -> str:
