@@ -14,13 +14,21 @@ import yaml
 
 from helpers.cli import main
 from helpers.further_reading import CHAPTER_FOR
-from helpers.publish.authoring import TEMPLATE
-from helpers.publish.cells import code_cells, inputs_of, names_in, presents, statements_of
-from helpers.publish.listings import summary_of
-from helpers.publish.project import Project, read_notebook, tags
-from helpers.publish.quotes import write_values
-from helpers.publish.runs import Run
-from helpers.publish.staleness.syntax import bound_by
+from helpers.publish.markdown import write_values
+from helpers.publish.notebooks import (
+    code_cells,
+    names_in,
+    presents,
+    read_notebook,
+    statements_of,
+    tags,
+)
+from helpers.publish.project import Project
+from helpers.publish.records.reads import inputs_of
+from helpers.publish.records.runs import Run
+from helpers.publish.records.staleness.syntax import bound_by
+from helpers.publish.setup.authoring import TEMPLATE
+from helpers.publish.site.landing_page import summary_of
 
 ROOT = Path(__file__).parents[1]
 PROJECT = Project(ROOT, ROOT / "_build")

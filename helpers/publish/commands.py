@@ -8,20 +8,20 @@ from functools import partial
 from pathlib import Path
 
 from helpers.claim_status import mend_of, status_of
-from helpers.publish import parameters, records
-from helpers.publish.doctor import examine
 from helpers.publish.project import Project, check_writable
-from helpers.publish.run_folder import RunFolder
-from helpers.publish.runs import Run
+from helpers.publish.records.runs import Run
+from helpers.publish.records.store import RunFolder, adopt, kind_of, look_up, status_report
+from helpers.publish.run import parameters
+from helpers.publish.run.report import differences, outcome
+from helpers.publish.setup.doctor import examine
 from helpers.runtime import machine
 from helpers.runtime.errors import InputError
 from helpers.runtime.text import one_line
 
 
 def run(options: Namespace) -> int:
-    from helpers.publish.runner import run_case, unsound_claim
-    from helpers.publish.schedule import reusable, run_all
-    from helpers.publish.turns import Turns
+    from helpers.publish.run.runner import run_case, unsound_claim
+    from helpers.publish.run.schedule import Turns, reusable, run_all
 
     project = Project.find()
     cases, out = project.cases(options.cases), options.out or project.runs
@@ -57,7 +57,7 @@ def run(options: Namespace) -> int:
 
 
 def report(options: Namespace) -> int:
-    from helpers.publish.misses import misses
+    from helpers.publish.run.report import misses
 
     folder = options.folder or Project.find().runs
     unfinished = RunFolder(folder).unfinished()
@@ -69,7 +69,7 @@ def report(options: Namespace) -> int:
 
 
 def new(options: Namespace) -> int:
-    from helpers.publish.authoring import new_case
+    from helpers.publish.setup.authoring import new_case
 
     project, name = Project.find(), options.name
     path = new_case(project, name, options.gpu)
@@ -96,11 +96,11 @@ def record(options: Namespace) -> int:
 
 
 def build(options: Namespace) -> int:
-    from helpers.publish import site
+    from helpers.publish.site.build import build_site
 
     project = Project.find()
     out = options.out or project.output / "html"
-    site.build(project, out, options.fresh)
+    build_site(project, out, options.fresh)
     print(f"built {out / 'index.html'}")
     return 0
 
@@ -108,10 +108,10 @@ def build(options: Namespace) -> int:
 def status(options: Namespace) -> int:
     project = Project.find()
     if options.json:
-        report = records.status(project)
+        report = status_report(project)
         print(json.dumps(report, indent=2))
         return int(any(entry["stale"] for entry in report.values()))
-    found = {case: records.look_up(project, case) for case in project.cases()}
+    found = {case: look_up(project, case) for case in project.cases()}
     for case, (kept, trouble) in found.items():
         if trouble:
             print(f"{case}: the record is {trouble}")
@@ -128,32 +128,37 @@ def doctor(options: Namespace) -> int:
 
 
 def kernels(options: Namespace) -> int:
-    from helpers.publish.workstation import builds, pip, quick, sources, toolchain
+    from helpers.publish.setup.kernels import (
+        check_compilers,
+        default_jobs,
+        gpu_capability,
+        install_full,
+        install_quick,
+    )
+    from helpers.publish.setup.packages import FROM_SOURCE, download_sources, find_sources
 
     project = Project.find()
     pins, work = project.pins("kernels.lock"), project.output / "kernels"
     if options.download:
-        sources.download(pins, options.download)
+        download_sources(pins, options.download)
         print(f"the sources are in {options.download}")
         return 0
     if options.full and options.arch:
         raise InputError("--arch is for the quick build; a full one chooses its own cards")
-    files = sources.find(pins, options.sources) if options.sources else None
-    toolchain.check_compilers()
-    arch = "" if options.full else options.arch or toolchain.this_card()
+    files = find_sources(pins, options.sources) if options.sources else None
+    check_compilers()
+    arch = "" if options.full else options.arch or gpu_capability()
     if not machine.has("torchvision"):
         print(
             "torchvision is not installed, and cuda-graph-decode cannot use flash-attn without it"
         )
-    files = files or sources.download(pins, work / "sources")
+    files = files or download_sources(pins, work / "sources")
     if options.full:
         settings = {"MAX_JOBS": str(options.jobs)} if options.jobs else {}
-        settings |= pip.FROM_SOURCE if options.sources else {}
-        builds.install_full(pins, files, work / "full", settings)
+        settings |= FROM_SOURCE if options.sources else {}
+        install_full(pins, files, work / "full", settings)
     else:
-        builds.install_quick(
-            pins, files, work / "quick", arch, options.jobs or quick.default_jobs()
-        )
+        install_quick(pins, files, work / "quick", arch, options.jobs or default_jobs())
     print("done")
     return 0
 
@@ -168,12 +173,12 @@ def _adopt(project: Project, path: Path, in_folder: bool) -> Run:
     if run.passed and case in folder.unfinished():
         print(f"{case}: its last run is unfinished; taking the one before, {path}")
     if run.passed or not kept.exists():
-        return records.adopt(project, path)
+        return adopt(project, path)
     if in_folder and run.facts.status == "interrupted":
         print(f"{case}: its last run was interrupted; taking the one before, {kept}")
-        return records.adopt(project, kept)
+        return adopt(project, kept)
     try:
-        return records.adopt(project, path)
+        return adopt(project, path)
     except InputError as error:
         command = shlex.join(["casebook", "record", str(kept)])
         raise InputError(f"{error}; `{command}` adopts the passed run before it") from error
@@ -198,35 +203,35 @@ def _tick(line: str) -> None:
         print(line, flush=True)
 
 
-def _report(project: Project, result: Run, out: Path) -> None:
-    case, facts = result.facts.case, result.facts
-    if not result.passed:
+def _report(project: Project, run: Run, out: Path) -> None:
+    case, facts = run.facts.case, run.facts
+    if not run.passed:
         print(f"{case}: {facts.status.upper()}: {facts.problem}")
         print(f"  the output so far is in {out / case}.ipynb")
         if (earlier := RunFolder(out).last_passed(case)).exists():
             print(f"  the last run that passed is kept in {earlier}")
         return
-    print(f"{case}: passed on {_where(result)} in {facts.seconds:.0f} s; {result.tally()}")
-    for cell, name, reason in result.unpresentable():
+    print(f"{case}: passed on {_where(run)} in {facts.seconds:.0f} s; {run.tally()}")
+    for cell, name, reason in run.unpresentable():
         print(f"  the build cannot run cell {cell}, as {name} is not in the record: {reason}")
-    for id, claim in result.claims.items():
-        status, outcome = status_of(claim), one_line(records.outcome(claim))
+    for id, claim in run.claims.items():
+        status, result = status_of(claim), one_line(outcome(claim))
         if status == "not reproduced":
-            print(f"  {id}: {outcome}; expected {one_line(claim['condition'])}")
+            print(f"  {id}: {result}; expected {one_line(claim['condition'])}")
         elif status == "not mended":
-            print(f"  {id}: {outcome}; the fault should be gone from {mend_of(claim)} on")
+            print(f"  {id}: {result}; the fault should be gone from {mend_of(claim)} on")
         elif status == "mended":
-            print(f"  {id}: {outcome}, as expected from {mend_of(claim)} on")
+            print(f"  {id}: {result}, as expected from {mend_of(claim)} on")
     try:
-        kept, trouble = records.look_up(project, case)
+        kept, trouble = look_up(project, case)
     except InputError as error:
         kept, trouble = None, f"unreadable: {error}"
     if trouble:
-        print(f"  the {records.kind_of(project, case)} is {trouble}")
+        print(f"  the {kind_of(project, case)} is {trouble}")
     if kept:
-        lines = records.differences(result, kept)
+        lines = differences(run, kept)
         verdict = "these claims differ" if lines else "no claim differs"
-        print(f"  {verdict} from the {records.kind_of(project, case)}")
+        print(f"  {verdict} from the {kind_of(project, case)}")
         for line in lines:
             print(f"    {one_line(line)}")
 

@@ -1,22 +1,22 @@
-"""Where a casebook keeps its files, and how its notebooks are read and written."""
+"""Where a casebook keeps its files, and how to write there."""
 
-import json
 import os
 import re
 import shutil
 import stat
+import tarfile
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Any, Self
+from pathlib import Path, PurePosixPath
+from typing import Self
 
 import nbformat
 from nbformat import NotebookNode
 
 import helpers
-from helpers.publish.learners import mark_added_cells
+from helpers.publish.notebooks import mark_added_cells, read_notebook
 from helpers.runtime import machine
 from helpers.runtime.errors import InputError
 from helpers.runtime.files import atomic_file
@@ -103,47 +103,6 @@ class Project:
         return bool(self.notebook(case).metadata.get("casebook", {}).get("gpu", True))
 
 
-def read_notebook(path: Path) -> NotebookNode:
-    """Read a notebook in any Unicode encoding. A cell without an id gets one."""
-    try:
-        data = _json_in(path.read_bytes())
-        if data["nbformat"] != 4:
-            raise ValueError(f"it has notebook format {data['nbformat']!r}, not 4")
-        data.update(nbformat=4, nbformat_minor=max(5, int(data["nbformat_minor"])))
-        spare = _spare_ids(data["cells"])
-        ids = [cell.setdefault("id", id) for cell, id in zip(data["cells"], spare, strict=True)]
-        if repeated := [name for name in ids if ids.count(name) > 1]:
-            raise ValueError(f"two cells have the id {repeated[0]!r}")
-        nbformat.validate(data)
-        return nbformat.v4.to_notebook(data)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except (KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{path}: not a notebook: the JSON has another structure") from error
-    except (ValueError, nbformat.ValidationError) as error:
-        raise InputError(f"{path}: not a notebook: {str(error).splitlines()[0][:200]}") from error
-
-
-def _json_in(content: bytes) -> Any:
-    """The file's value. If git has left something else there, the error says so."""
-    text = content.decode(json.detect_encoding(content))
-    if text.startswith("version https://git-lfs"):
-        raise ValueError("it is a Git LFS pointer; `git lfs pull` fetches the file")
-    if marker := re.search(r"(?m)^(<{7}|>{7})( |\r?$)", text):
-        line = text.count("\n", 0, marker.start()) + 1
-        raise ValueError(f"it has a merge conflict marker at line {line}; resolve the conflict")
-    return json.loads(text)
-
-
-def _spare_ids(cells: list[dict[str, Any]]) -> list[str]:
-    """Colab moves a cell's id into its metadata, where copying the cell then repeats it."""
-    moved = [str(cell["metadata"].get("id", "")) for cell in cells]
-    return [
-        id if moved.count(id) == 1 and re.fullmatch(r"[\w-]{1,64}", id, re.ASCII) else f"cell-{n}"
-        for n, id in enumerate(moved, 1)
-    ]
-
-
 def check_writable(folder: Path, *names: str) -> None:
     """Make the folder, and find out now, not after long work, if these files cannot go in it."""
     try:
@@ -175,5 +134,14 @@ def copy_tree(source: Path, target: Path, *left_out: str) -> None:
         os.chmod(folder, os.stat(folder).st_mode | stat.S_IRWXU)
 
 
-def tags(cell: NotebookNode) -> list[str]:
-    return list(cell.metadata.get("tags", []))
+def extract(archive: tarfile.TarFile, members: Iterable[tarfile.TarInfo], folder: str) -> None:
+    if hasattr(tarfile, "data_filter"):
+        return archive.extractall(folder, members, filter="data")
+    # Python has that filter from 3.11.4 on, and Debian 12 has 3.11.2. There, links are left out.
+    for member in members:
+        path = PurePosixPath(member.name)
+        if path.is_absolute() or ".." in path.parts:
+            raise tarfile.TarError(f"{member.name} lies outside the archive's folder")
+        if member.isfile():
+            archive.extract(member, folder, set_attrs=False)
+    return None

@@ -18,7 +18,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from helpers.cli import main
 from helpers.needs import Need
-from helpers.publish.vendor import SCRIPTS
+from helpers.publish.site.vendor import SCRIPTS
 from helpers.runtime.usage import RUN_FOLDER
 
 ROOT = Path(__file__).parents[2]
@@ -110,7 +110,8 @@ def casebook(tmp_path):
 def time_runs_out(monkeypatch):
     """Stop the runs' clocks, and return code that moves its own run's clock on by an hour."""
     monkeypatch.setattr(
-        "helpers.publish.turns.Turn.seconds", lambda turn: 3600 * (turn._folder / "late").exists()
+        "helpers.publish.run.schedule.Turn.seconds",
+        lambda turn: 3600 * (turn._folder / "late").exists(),
     )
     return f"import os\nopen(os.environ[{RUN_FOLDER!r}] + '/late', 'w').close()\n"
 

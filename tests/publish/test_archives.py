@@ -3,7 +3,7 @@ import tarfile
 
 import pytest
 
-from helpers.publish.archives import extract
+from helpers.publish.project import extract
 
 
 @pytest.fixture(params=["as installed", "with no filter"])

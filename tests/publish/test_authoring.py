@@ -3,8 +3,7 @@ import json
 import pytest
 import yaml
 
-from helpers.publish.authoring import with_cases
-from helpers.publish.contents import entries_of
+from helpers.publish.site.contents import entries_of, with_cases
 from helpers.runtime.errors import InputError
 
 TOC = "format: jb-book\nroot: index\nchapters:\n  - file: chapters/one  # first\n  - file: status\n"

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from helpers.cli import main
-from helpers.publish.pages import page
 from helpers.publish.project import Project
-from helpers.publish.runs import CLAIM_FIELDS, Run, contents_of, is_claim
+from helpers.publish.records.runs import CLAIM_FIELDS, Run, contents_of, is_claim
+from helpers.publish.site.pages import page
 
 ROOT = Path(__file__).parents[2]
 RECORD, SOURCE = Path("book/recorded/primer.ipynb"), Path("notebooks/primer.ipynb")
@@ -23,7 +23,7 @@ def primer(tmp_path, monkeypatch):
         shutil.copyfile(ROOT / path, path)
     # The record's own cells are the notebook, so these tests hold even while the real one is stale.
     edit(RECORD, lambda data: None, to=SOURCE)
-    monkeypatch.setattr("helpers.publish.runs.changed_helpers", lambda *_: [])
+    monkeypatch.setattr("helpers.publish.records.runs.changed_helpers", lambda *_: [])
     contents = contents_of(Run.read(RECORD).notebook)
     edit(RECORD, lambda data: data["metadata"]["casebook"].update(contents=contents))
 

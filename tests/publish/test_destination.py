@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from helpers.publish.destination import MARKER, check, install
+from helpers.publish.site.build import MANIFEST, check_destination, install
 from helpers.runtime.errors import InputError
 
 OWN = {".git/HEAD": "ref", "CNAME": "example.org", "chapters/notes.txt": "n", "talk/a.html": "t"}
@@ -18,24 +18,24 @@ def write(folder, files):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     found = {str(path.relative_to(folder)): path.read_text() for path in files}
-    return {name: text for name, text in found.items() if name not in (MARKER, ".nojekyll")}
+    return {name: text for name, text in found.items() if name not in (MANIFEST, ".nojekyll")}
 
 
 @pytest.mark.parametrize("marker", ["listed", "empty"])
 def test_a_rebuild_replaces_its_own_files_and_no_others(tmp_path, marker):
     out = write(tmp_path / "out", {".git/HEAD": "ref", "CNAME": "example.org"})
-    check(out)
+    check_destination(out)
     first = {"index.html": "1", "chapters/gone.html": "1", "_static/old/a.js": "1"}
     install(write(tmp_path / "first", first), out)
-    write(out, OWN | ({MARKER: ""} if marker == "empty" else {}))
+    write(out, OWN | ({MANIFEST: ""} if marker == "empty" else {}))
     second = {"index.html": "2", "chapters/new.html": "2", "_static/b.js": "2"}
-    check(out)
+    check_destination(out)
     install(write(tmp_path / "second", second), out)
     assert contents(out) == OWN | second and not (out / "_static/old").exists()
 
 
 def test_a_file_of_ones_own_is_never_overwritten(tmp_path):
-    check(out := tmp_path / "out")
+    check_destination(out := tmp_path / "out")
     install(write(tmp_path / "first", {"index.html": "1"}), out)
     write(out, {"about.html": "mine"})
     with pytest.raises(InputError, match=r"about\.html is not from a build"):
@@ -45,9 +45,9 @@ def test_a_file_of_ones_own_is_never_overwritten(tmp_path):
 
 def test_the_list_cannot_reach_outside_the_folder_and_must_be_readable(tmp_path):
     write(tmp_path, {"beside.txt": "x"})
-    out = write(tmp_path / "out", {MARKER: json.dumps({"format": 1, "files": ["../beside.txt"]})})
+    out = write(tmp_path / "out", {MANIFEST: json.dumps({"format": 1, "files": ["../beside.txt"]})})
     install(write(tmp_path / "html", {"index.html": "1"}), out)
     assert (tmp_path / "beside.txt").exists()
     for text in ("{", '{"format": 2, "files": []}', "[]"):
         with pytest.raises(InputError, match="damaged, or from a later release"):
-            check(write(out, {MARKER: text}))
+            check_destination(write(out, {MANIFEST: text}))

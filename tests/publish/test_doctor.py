@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from helpers.publish.doctor import examine
 from helpers.publish.project import Project
+from helpers.publish.setup.doctor import examine
 
 # Stands in for the real `start`, which would import torch.
-START = """from helpers import machine
+START = """from helpers.runtime import machine
 def start(device, lacks=""):
     machine.chosen.update(device=device, lacks=lacks)
 """

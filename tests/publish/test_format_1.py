@@ -4,8 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-
-from helpers.publish.runs import Run
+from helpers.publish.records.runs import Run
 
 FIXTURE = Path(__file__).with_name("format_1")
 CASE = "offset-overflow"

@@ -11,8 +11,7 @@ import psutil
 import pytest
 
 from helpers.publish.project import Project
-from helpers.publish.schedule import run_all
-from helpers.publish.turns import Turn
+from helpers.publish.run.schedule import Turn, run_all
 
 # Each waits until the other has started, which it can only do if they run side by side.
 MEET = """import os, time
@@ -51,7 +50,7 @@ def test_a_timeout_or_a_crash_while_alone_frees_the_others(casebook, time_runs_o
 
 def test_waiting_for_another_case_does_not_count_as_time_taken(tmp_path, monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("helpers.publish.turns.time", clock)
+    monkeypatch.setattr("helpers.publish.run.schedule.time", clock)
     turn, while_waiting = Turn(None, tmp_path), []
 
     def wait_for(ready):

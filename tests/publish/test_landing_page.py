@@ -5,11 +5,10 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 from PIL import Image
 
-from helpers.publish import widgets
-from helpers.publish.contents import entries_of
-from helpers.publish.covers import cover_of
-from helpers.publish.landing_page import add_cards
+from helpers.publish.notebooks import WIDGET_STATE, WIDGET_VIEW
 from helpers.publish.project import Project, write_notebook
+from helpers.publish.site.contents import entries_of
+from helpers.publish.site.landing_page import add_cards, cover_of
 from helpers.runtime.errors import InputError
 
 OPENING = "# A case\n\n**Symptom.** It hurts. More.\n\n**Cause.** A `bug`.\n\n**Fix.** Mend it."
@@ -44,9 +43,9 @@ def test_a_cover_is_the_named_cells_figure_or_else_the_first():
         cell("text", {"text/html": '<img src="data:image/png;base64,broken">'}),
         cell("first", {"text/html": img("red") + img("black")}),
         cell("plain", {"image/png": png("blue")}),
-        cell("slider", {widgets.VIEW: {"model_id": "box"}}),
+        cell("slider", {WIDGET_VIEW: {"model_id": "box"}}),
     ]
-    page = new_notebook(cells=cells, metadata={"widgets": {widgets.STATE: {"state": state}}})
+    page = new_notebook(cells=cells, metadata={"widgets": {WIDGET_STATE: {"state": state}}})
     for id, colour, alt in [
         (None, (255, 0, 0), "red"),
         ("text", (255, 0, 0), "red"),

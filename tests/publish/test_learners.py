@@ -4,8 +4,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from helpers.publish.answer_forms import ONLY_LIVE, form_for
-from helpers.publish.pages import download
+from helpers.publish.site.pages import ONLY_LIVE, download, form_for
 
 CHECKER = """from helpers.chapter.exercises import Exercise
 two = Exercise(lambda n: n == SCALE, hint="<b>Two</b>.")"""

@@ -6,10 +6,10 @@ import nbformat
 import pytest
 
 from helpers.claim_status import status_of
-from helpers.publish.presenting import presented
 from helpers.publish.project import Project
-from helpers.publish.runner import unsound_claim
-from helpers.publish.runs import Run, claims_in
+from helpers.publish.records.runs import Run, claims_in
+from helpers.publish.run.runner import unsound_claim
+from helpers.publish.site.presenting import presented
 from helpers.runtime.errors import InputError
 
 INSTALLED = importlib.metadata.version("papermill")

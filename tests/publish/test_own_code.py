@@ -9,7 +9,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 from helpers.publish.project import Project
-from helpers.publish.runs import Run
+from helpers.publish.records.runs import Run
 
 VALUE = "VALUE = 1\n"
 KERNEL = """import indirect

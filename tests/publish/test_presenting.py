@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from helpers.publish.presenting import presented
 from helpers.publish.project import Project
-from helpers.publish.runs import Run
+from helpers.publish.records.runs import Run
+from helpers.publish.site.presenting import presented
 from helpers.runtime.errors import Failure
 
 TOKEN = "an-access-token-1234"

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from nbformat.v4 import new_code_cell
 
-from helpers.publish.credentials import Credentials, credentials_in
-from helpers.publish.observer import data_of
+from helpers.publish.notebooks import data_of
 from helpers.publish.project import Project
-from helpers.publish.reads import reads_in
-from helpers.publish.record_data import encode
-from helpers.publish.runner import run_case
-from helpers.publish.runs import Run
+from helpers.publish.records.reads import reads_in
+from helpers.publish.records.record_data import encode
+from helpers.publish.records.runs import Run
+from helpers.publish.run.credentials import Credentials, credentials_in
+from helpers.publish.run.runner import run_case
 
 PASSWORD = "madeup99pw"
 PRIVATE = {name: f"private {name} text" for name in ("unshown", "early", "entry", "field", "bound")}

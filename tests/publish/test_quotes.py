@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from nbformat.v4 import new_markdown_cell, new_notebook
 
-from helpers.publish.misses import misses
-from helpers.publish.quotes import with_values, write_values
+from helpers.publish.markdown import with_values, write_values
+from helpers.publish.run.report import misses
 
 PIECES = [
     *("`", "``", "```", "~~~", "$", "$$", "\\", "\\(", "|", "\n", "\n\n", " ", "*", "_", "~~", "#"),

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import compare
-from helpers.publish.record_data import NotData, decode, encode, prune
+from helpers.publish.records.record_data import NotData, decode, encode, prune
 
 ATOMS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
 KEYS = st.recursive(ATOMS, lambda inner: st.tuples(inner, inner), max_leaves=3)

@@ -2,13 +2,13 @@ import json
 
 import pytest
 
-from helpers.publish.fingerprint import digest
+from helpers.publish.notebooks import digest
 from helpers.publish.project import Project
-from helpers.publish.records import status
+from helpers.publish.records.store import status_report
 
 
 def is_stale(casebook):
-    return status(Project(casebook.root, casebook.root))["one"]["stale"]
+    return status_report(Project(casebook.root, casebook.root))["one"]["stale"]
 
 
 def test_status_and_what_differs_from_the_record(recorded):

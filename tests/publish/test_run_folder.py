@@ -7,8 +7,8 @@ import time
 import psutil
 import pytest
 
-from helpers.publish.run_folder import RunFolder
-from helpers.publish.runs import Run
+from helpers.publish.records.runs import Run
+from helpers.publish.records.store import RunFolder
 
 # What it does depends on a file, so that the code is the same in every run.
 CODE = """import os, time

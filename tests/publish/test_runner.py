@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from helpers.publish.parameters import assign
+from helpers.publish.run.parameters import assign
 from helpers.runtime.errors import InputError
 
 HANG = """

@@ -5,9 +5,9 @@ from pathlib import Path
 import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
-from helpers.publish.destination import install
-from helpers.publish.pages import download, page
-from helpers.publish.runs import Run
+from helpers.publish.records.runs import Run
+from helpers.publish.site.build import install
+from helpers.publish.site.pages import download, page
 
 HOSTILE = "<script>alert(1)</script> *a* `b` {doc}`c` $d$ {{size}}\n:::"
 VALUE = HOSTILE + '\n\nIt\'s "--odd"... See. [e](nowhere.md) | ```'

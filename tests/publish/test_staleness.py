@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from helpers.publish.project import Project
-from helpers.publish.runs import Run
-from helpers.publish.staleness.syntax import Reading, Target
+from helpers.publish.records.runs import Run
+from helpers.publish.records.staleness.syntax import Reading, Target
 
 ROOT = Path(__file__).parents[2]
 TOOLS = '''"""Tools."""

@@ -3,8 +3,8 @@ import re
 
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
-from helpers.publish.runs import Run
-from helpers.publish.status_page import Chapter, status_page
+from helpers.publish.records.runs import Run
+from helpers.publish.site.status_page import Chapter, status_page
 
 CLAIM = dict(value=7, unit="ms", condition="at most 5", needs="a GPU", depends_on="card")
 

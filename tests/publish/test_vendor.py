@@ -4,7 +4,7 @@ import io
 import tarfile
 from pathlib import Path
 
-from helpers.publish import vendor
+from helpers.publish.site import vendor
 
 
 def test_each_script_comes_with_its_licence_and_nothing_else(tmp_path, monkeypatch):

@@ -15,8 +15,10 @@ import yaml
 
 from helpers.cli import main, parser
 from helpers.publish.project import Project
-from helpers.publish.runs import Run
-from helpers.publish.workstation import builds, quick, recipes, sources, toolchain
+from helpers.publish.records.runs import Run
+from helpers.publish.setup import kernels, packages, recipes
+from helpers.publish.setup.kernels import Build, compile_wheels
+from helpers.publish.setup.packages import SOURCE_RELEASES, download_sources, find_sources, unpack
 from helpers.runtime.errors import Failure, InputError
 
 ROOT = Path(__file__).parents[2]
@@ -54,13 +56,15 @@ def test_a_full_build_replaces_the_package_that_has_no_extension(tmp_path):
     script = """
 from pathlib import Path
 from helpers.runtime import machine
-from helpers.publish.workstation import builds, pip, sources
-pins = dict.fromkeys(sources.SOURCE_RELEASES, "99.0")
-files = sources.find(pins, Path("."))
-pip.install(files["mamba-ssm"])
-assert not pip.has_full_build("mamba-ssm", "99.0", "selective_scan_cuda")
+from helpers.publish.setup.kernels import install_full
+from helpers.publish.setup.packages import SOURCE_RELEASES, find_sources
+from helpers.publish.setup.packages import has_full_build, pip_install
+pins = dict.fromkeys(SOURCE_RELEASES, "99.0")
+files = find_sources(pins, Path("."))
+pip_install(files["mamba-ssm"])
+assert not has_full_build("mamba-ssm", "99.0", "selective_scan_cuda")
 for _ in range(2):
-    builds.install_full(pins | {"specforge": machine.version("specforge")}, files, Path("w"), {})
+    install_full(pins | {"specforge": machine.version("specforge")}, files, Path("w"), {})
 """
     env = os.environ | {"MAMBA_SKIP_CUDA_BUILD": "TRUE", "PIP_CACHE_DIR": str(tmp_path / "cache")}
     python = tmp_path / "env/bin/python"
@@ -75,10 +79,10 @@ for _ in range(2):
 @pytest.mark.parametrize("offline", [True, False])
 def test_a_full_build_from_a_folder_asks_no_site_for_a_wheel(offline, monkeypatch):
     given = []
-    monkeypatch.setattr(toolchain, "check_compilers", lambda: None)
-    for fetch in ("find", "download"):
-        monkeypatch.setattr(sources, fetch, lambda pins, folder: {"name": folder})
-    monkeypatch.setattr(builds, "install_full", lambda *arguments: given.append(arguments[-1]))
+    monkeypatch.setattr(kernels, "check_compilers", lambda: None)
+    for fetch in ("find_sources", "download_sources"):
+        monkeypatch.setattr(packages, fetch, lambda pins, folder: {"name": folder})
+    monkeypatch.setattr(kernels, "install_full", lambda *arguments: given.append(arguments[-1]))
     assert main(["kernels", "--full", *(["--sources", "here"] if offline else [])]) == 0
     assert (given[0].get("MAMBA_FORCE_BUILD") == "TRUE") is offline
 
@@ -102,19 +106,19 @@ setuptools.setup(name=recipe["name"], version=recipe["version"], py_modules=[])
 @pytest.fixture
 def build(tmp_path, monkeypatch):
     (tmp_path / "setup.py").write_text(PRETEND_COMPILER)
-    monkeypatch.setattr(quick, "SETUP", tmp_path / "setup.py")
+    monkeypatch.setattr(kernels, "SETUP", tmp_path / "setup.py")
 
     def make(name, *files):
         (tmp_path / name).mkdir(exist_ok=True)
         recipe = recipes.Recipe(name, tmp_path / name, "x", list(files), [], [], [], "// none")
-        return quick.Build(recipe, "1.0")
+        return Build(recipe, "1.0")
 
     return make
 
 
 def test_a_quick_build_is_named_as_one_and_leaves_its_files_for_the_next(build, capsys):
     first = build("good", "a.cu")
-    (wheel,) = quick.compile_wheels([first], "8.6", jobs=1)
+    (wheel,) = compile_wheels([first], "8.6", jobs=1)
     assert wheel.name.startswith("good-1.0+quick-")
     assert re.search(r"good 1/2 files.*good done", capsys.readouterr().out, re.DOTALL)
     made = (first.root / "left_out.cpp").stat().st_mtime_ns
@@ -126,7 +130,7 @@ def test_a_quick_build_is_named_as_one_and_leaves_its_files_for_the_next(build, 
 def test_a_failed_build_names_its_error_and_stops_the_others(build):
     both = [build("slow", "slow.cu"), build("bad", "a.cu", "bad.cu")]
     with pytest.raises(Failure, match=r"(?s)bad did not compile.*no such type.*build\.log"):
-        quick.compile_wheels(both, "9.0", jobs=16)
+        compile_wheels(both, "9.0", jobs=16)
     assert (both[1].root / "build/a.cu.o").exists()
     assert ["sleep", "987"] not in [p.info["cmdline"] for p in psutil.process_iter(["cmdline"])]
 
@@ -134,10 +138,10 @@ def test_a_failed_build_names_its_error_and_stops_the_others(build):
 def test_sources_that_are_missing_or_cut_short_are_named(tmp_path):
     whole = release(tmp_path, "flash-attn", "x", {"big": os.urandom(9999).hex()})
     with pytest.raises(InputError, match=r"lacks mamba-ssm 99\.0;"):
-        sources.find({"flash-attn": "99.0", "mamba-ssm": "99.0"}, tmp_path)
+        find_sources({"flash-attn": "99.0", "mamba-ssm": "99.0"}, tmp_path)
     whole.write_bytes(whole.read_bytes()[:5000])
     with pytest.raises(InputError, match="not a whole source release"):
-        sources.unpack(whole, tmp_path / "work")
+        unpack(whole, tmp_path / "work")
     assert list((tmp_path / "work").iterdir()) == []
 
 
@@ -166,8 +170,8 @@ def test_a_card_can_be_named_in_the_usual_ways(text, arch):
 @pytest.mark.site
 def test_the_recipes_account_for_every_kernel_of_the_real_releases(tmp_path):
     pins = PROJECT.pins("kernels.lock")
-    files = sources.download({n: pins[n] for n in ("flash-attn", "causal-conv1d")}, tmp_path)
-    flash, conv = (sources.unpack(file, tmp_path) for file in files.values())
+    files = download_sources({n: pins[n] for n in ("flash-attn", "causal-conv1d")}, tmp_path)
+    flash, conv = (unpack(file, tmp_path) for file in files.values())
     made = recipes.flash_attn(flash), recipes.fused_dense_lib(flash), recipes.causal_conv1d(conv)
     assert all((r.root / path).exists() for r in made for path in r.sources + r.includes)
     kernels = len(list(flash.glob("csrc/flash_attn/src/*.cu")))
@@ -193,7 +197,7 @@ def test_the_environment_is_the_records(path):
             "torch",
             "triton",
             "transformers",
-            *sources.SOURCE_RELEASES,
+            *SOURCE_RELEASES,
         }:
             assert used.packages[name].partition("+")[0] == locked[name]
         assert f"python={used.python.rpartition('.')[0]}." in ENVIRONMENT

@@ -14,8 +14,8 @@ from playwright.sync_api import TimeoutError as BrowserTimeout
 from playwright.sync_api import expect
 
 from helpers import shrink
-from helpers.publish.listings import summary_of
 from helpers.publish.project import Project
+from helpers.publish.site.landing_page import summary_of
 from tests.site import learning
 from tests.site.conftest import PHONE
 

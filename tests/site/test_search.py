@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlencode
 import pytest
 from playwright.sync_api import expect
 
-from helpers.publish.vendor import SCRIPTS
+from helpers.publish.site.vendor import SCRIPTS
 
 pytestmark = pytest.mark.site
 HERE = Path(__file__).parent

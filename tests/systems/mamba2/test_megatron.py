@@ -15,7 +15,7 @@ import torch
 from helpers import compare
 from helpers.checkpoints.reader import Checkpoint
 from helpers.publish.project import Project, write_notebook
-from helpers.publish.runner import run_case
+from helpers.publish.run.runner import run_case
 from helpers.runtime.errors import InputError
 from helpers.systems.mamba2.decoder import Decoder, perplexity
 from helpers.systems.mamba2.megatron import pins, tokenizer

@@ -9,8 +9,9 @@ from safetensors.torch import save_file
 
 from helpers import compare
 from helpers.checkpoints.reader import INDEX
-from helpers.publish.project import Project, read_notebook, write_notebook
-from helpers.publish.runner import run_case
+from helpers.publish.notebooks import read_notebook
+from helpers.publish.project import Project, write_notebook
+from helpers.publish.run.runner import run_case
 from helpers.runtime.errors import InputError
 from helpers.systems.mamba2.layer_oracle import Mamba2Reference
 from helpers.systems.mamba2.mixer_weights import load_mixer

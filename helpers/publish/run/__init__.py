@@ -1,0 +1,1 @@
+"""Execute notebooks, one at a time or side by side."""

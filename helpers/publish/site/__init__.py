@@ -1,0 +1,1 @@
+"""Build the site from the notebooks and their records."""

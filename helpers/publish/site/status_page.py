@@ -1,0 +1,181 @@
+"""The page of all claims: the totals, what missed or never ran, and then each chapter's."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from helpers.claim_status import NEWS, mend_of, status_of
+from helpers.publish.markdown import literal
+from helpers.publish.records.runs import Run
+from helpers.publish.site.pages import provenance
+from helpers.values import measured
+
+HELD, MENDED, MISSED, NEVER_RAN = OUTCOMES = ("held", "mended", "missed", "never ran")
+
+
+class Chapter(NamedTuple):
+    """A case, its record with what is wrong with it, and its current run on this machine."""
+
+    case: str
+    record: Run | None
+    trouble: str | None
+    fresh: Run | None
+
+
+class Row(NamedTuple):
+    """A claim in today's words, with its result in each run that made it."""
+
+    case: str
+    claim: Any
+    results: dict[str, Any]
+    on_the_page: bool
+
+    @property
+    def outcome(self) -> str:
+        """A miss in either run is a miss, unless a known mend explains it."""
+        statuses = set(map(status_of, self.results.values()))
+        if statuses.intersection(NEWS):
+            return MISSED
+        return MENDED if MENDED in statuses else HELD if HELD in statuses else NEVER_RAN
+
+
+def status_page(
+    chapters: Sequence[Chapter],
+    shown: Mapping[str, Run] | None = None,
+    titles: Mapping[str, str] | None = None,
+) -> str:
+    """The page, as Markdown. `shown` has the run that each chapter's own page shows."""
+    rows = {one.case: _rows(one, (shown or {}).get(one.case)) for one in chapters}
+    names = {case: literal((titles or {}).get(case) or case) for case in rows}
+    every = [row for case in rows for row in rows[case]]
+    missed, mended, never_ran = (
+        [row for row in every if row.outcome == outcome] for outcome in (MISSED, MENDED, NEVER_RAN)
+    )
+    blocks = [
+        "# Status of every claim",
+        _totals(every),
+        "These count each chapter's record, and its fresh run on the machine that built this site "
+        "if there is one. The manual says [what each status means](manual/claims.md).",
+        _troubles(chapters),
+        "## Missed",
+        "In at least one run, the result was not what the chapter expects." if missed else "None.",
+        _table(missed, names),
+        "## Mended" if mended else "",
+        "A run had a release in which the fault is known to be gone." if mended else "",
+        _table(mended, names),
+        "## Never ran",
+        "No run had what these need, so they are untested." if never_ran else "None.",
+        _table(never_ran, names),
+        "## By chapter",
+        "A CPU runs a smaller problem than a GPU, so its values differ.",
+        *(_fold(one, names[one.case], rows[one.case]) for one in chapters),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _rows(chapter: Chapter, shown: Run | None) -> list[Row]:
+    runs = {"Record": chapter.record, "Fresh run": chapter.fresh}
+    made = {head: run.claims for head, run in runs.items() if run}
+    shown = shown or chapter.record or chapter.fresh
+    on_the_page = shown.claims if shown else {}
+    others = {id: c for claims in made.values() for id, c in claims.items()}
+    rows = []
+    for id in on_the_page | others:
+        results = {head: claims[id] for head, claims in made.items() if id in claims}
+        ran = [result for result in results.values() if result["status"] != "not run"]
+        claim = on_the_page.get(id) or others[id]
+        if claim["status"] == "not run" and ran:
+            claim = claim | {"condition": ran[0]["condition"]}
+        results = {h: one | {"mended_in": claim.get("mended_in")} for h, one in results.items()}
+        rows.append(Row(chapter.case, claim, results, id in on_the_page))
+    return rows
+
+
+def _totals(rows: Sequence[Row]) -> str:
+    counts = Counter(row.outcome for row in rows)
+    tiles = [
+        ("by-chapter", "", len(rows), "claim" if len(rows) == 1 else "claims"),
+        ("by-chapter", HELD, counts[HELD], HELD),
+        *([("mended", MENDED, counts[MENDED], MENDED)] if counts[MENDED] else []),
+        ("missed", MISSED if counts[MISSED] else "", counts[MISSED], MISSED),
+        ("never-ran", "", counts[NEVER_RAN], NEVER_RAN),
+    ]
+    links = (f'<a class="{tone}" href="#{to}"><b>{n}</b> {what}</a>' for to, tone, n, what in tiles)
+    return f'<div class="totals">{" ".join(links)}</div>'
+
+
+def _troubles(chapters: Sequence[Chapter]) -> str:
+    count = sum(bool(chapter.trouble) for chapter in chapters)
+    if not count:
+        return ""
+    return (
+        f":::{{warning}}\nThe record is not current for {count} of {len(chapters)} chapters, so a "
+        'new run may give other results. <a href="#by-chapter">Each says why.</a>\n:::'
+    )
+
+
+def _fold(chapter: Chapter, name: str, rows: Sequence[Row]) -> str:
+    """All of a chapter's claims, folded under its totals."""
+    case, record, trouble, fresh = chapter
+    counts = Counter(row.outcome for row in rows)
+    badges = [_badge(outcome, counts[outcome]) for outcome in OUTCOMES if counts[outcome]]
+    if trouble:
+        badges.append(f"<small>record {literal(trouble.split(':')[0])}</small>")
+    recorded = provenance(record) if record else "" if trouble else "there is none."
+    recorded += f" **It is {literal(trouble)}.**" if trouble else ""
+    blocks = [
+        f'<details class="chapter-claims" id="{literal(case)}">'
+        f"<summary><b>{name}</b> {' '.join(badges)}</summary>",
+        f"{{doc}}`chapters/{case}`",
+        f"- Record: {recorded}\n"
+        f"- Fresh run: {provenance(fresh) if fresh else 'none of the current code.'}",
+        _table(rows),
+        "</details>",
+    ]
+    return "\n\n".join(blocks)
+
+
+def _table(rows: Sequence[Row], names: Mapping[str, str] | None = None) -> str:
+    """With `names`, each row says which chapter it is from."""
+    if not rows:
+        return ""
+    heads = [head for head in ("Record", "Fresh run") if any(head in row.results for row in rows)]
+    lines = [f"| Claim | Expected | {' | '.join(heads)} |", "|---" * (len(heads) + 2) + "|"]
+    for row in rows:
+        id, page = row.claim["id"], f"chapters/{quote(row.case)}.html"
+        address = f"{page}#claim-{quote(id)}" if row.on_the_page else page
+        link = f'<a href="{literal(address)}">{literal(id)}</a>'
+        link += f" <small>in {names[row.case]}</small>" if names else ""
+        cells = [f"{link}<br>{literal(row.claim['sentence'])}", _expected(row.claim)]
+        cells += [_result(row.results.get(head), row.claim) for head in heads]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def _expected(claim: Any) -> str:
+    if claim["status"] == "not run" and re.search(r"\bnan\b", claim["condition"]):
+        return "a value that the run itself works out"
+    return literal(claim["condition"])
+
+
+def _result(result: Any, claim: Any) -> str:
+    if result is None:
+        return ""
+    if result["status"] == "not run":
+        return f"{_badge('not run')}<br>needs {literal(result['needs'])}"
+    notes = []
+    if result["condition"] != claim["condition"]:
+        notes.append(f"expected here: {result['condition']}")
+    if mend := mend_of(result):
+        notes.append(f"mended in {mend}; this run has {result['version'] or 'no release of it'}")
+    elif result["status"] != "held" and (on := result["depends_on"]):
+        notes.append("depends on the card" if on == "card" else f"depends on the version of {on}")
+    small = "".join(f"<br><small>{literal(note)}</small>" for note in notes)
+    return f"{_badge(status_of(result))}<br>{literal(measured(result))}{small}"
+
+
+def _badge(status: str, count: int | None = None) -> str:
+    text = status if count is None else f"{count} {status}"
+    return f'<span class="status {literal(status.replace(" ", "-"))}">{literal(text)}</span>'

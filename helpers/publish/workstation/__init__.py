@@ -1,1 +1,0 @@
-"""Build and install the CUDA packages that the chapters can use."""
