@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from helpers.checks.precision.precision_check import check_precision
     from helpers.checks.precision.precision_report import PrecisionReport
     from helpers.checks.releases.calling import in_release, in_releases
+    from helpers.checks.samplers.report import SamplerFinding, SamplerReport
     from helpers.checks.samplers.sampler_check import check_sampler
-    from helpers.checks.samplers.sampler_report import SamplerFinding, SamplerReport
     from helpers.numerics.comparison import Comparison, compare
     from helpers.numerics.diagnosis.experiments import diagnose
     from helpers.numerics.diagnosis.finding import DiagnosisFinding
@@ -63,8 +63,8 @@ _HOMES = {
     "in_release": "helpers.checks.releases.calling",
     "in_releases": "helpers.checks.releases.calling",
     "check_sampler": "helpers.checks.samplers.sampler_check",
-    "SamplerFinding": "helpers.checks.samplers.sampler_report",
-    "SamplerReport": "helpers.checks.samplers.sampler_report",
+    "SamplerFinding": "helpers.checks.samplers.report",
+    "SamplerReport": "helpers.checks.samplers.report",
     "Comparison": "helpers.numerics.comparison",
     "compare": "helpers.numerics.comparison",
     "diagnose": "helpers.numerics.diagnosis.experiments",

@@ -1,4 +1,4 @@
-"""Right and faulty samplers. Run as a script, it measures the tables in the manual."""
+"""Correct and buggy samplers. Run as a script, it measures the tables in the manual."""
 
 import sys
 
@@ -18,8 +18,8 @@ def sampler(weights, rng):
     return lambda n: np.searchsorted(edges, rng.random(n) * edges[-1], side="right")
 
 
-def right_samplers():
-    """The probabilities that a sampler uses, and those that the check is given."""
+def correct_samplers():
+    """The probabilities that a sampler uses, and those that are passed to the check."""
     tail, peaked = zipf(2000), np.r_[1 - 1e-4, np.full(50, 2e-6)]
     rounded = torch.tensor(tail).bfloat16()
     return {
@@ -34,8 +34,8 @@ def right_samplers():
     }
 
 
-def faulty_samplers(p, rng):
-    """Each fault's sampler, and a finding that it must get."""
+def buggy_samplers(p, rng):
+    """Each bug's sampler, and a finding that it must get."""
     ids, rank = np.arange(len(p)), np.argsort(np.argsort(-p))
     right, rare = sampler(p, rng), p < 1e-5
 
@@ -82,8 +82,8 @@ def faulty_samplers(p, rng):
     }
 
 
-def faint_faults(p, rng):
-    """Faults at or past the edge of what the default number of draws can see."""
+def faint_bugs(p, rng):
+    """Bugs at or past the edge of what the default number of draws can see."""
     rare, coin = p < 1e-5, np.random.default_rng(1).choice([0.7, 1.3], len(p))
     return {
         "rare tokens 30% up or down at random": sampler(p * np.where(rare, coin, 1), rng),
@@ -98,9 +98,9 @@ def failures(draw, probabilities, trials, **options):
 
 if __name__ == "__main__":
     trials, rng, p = int(sys.argv[1]), np.random.default_rng(0), zipf(128_000)
-    for name, (true, given) in right_samplers().items():
+    for name, (true, target) in correct_samplers().items():
         counts = [
-            failures(sampler(true, rng), given, n, draws=2000, false_alarm_rate=rate)
+            failures(sampler(true, rng), target, n, draws=2000, false_alarm_rate=rate)
             for n, rate in [(25 * trials, 1e-3), (10 * trials, 0.2)]
         ]
         print(name, *counts, sep=" | ", flush=True)
@@ -111,6 +111,6 @@ if __name__ == "__main__":
         found = failures(sampler(moved, rng), true, 25 * trials, draws=2000)
         print(f"the smallest bias, {shift:.3f}", found, sep=" | ")
     print("right, 128,000 tokens", failures(sampler(p, rng), p, 2 * trials), sep=" | ")
-    faults = {name: draw for name, (draw, _) in faulty_samplers(p, rng).items()}
-    for name, draw in (faults | faint_faults(p, rng)).items():
+    bugs = {name: draw for name, (draw, _) in buggy_samplers(p, rng).items()}
+    for name, draw in (bugs | faint_bugs(p, rng)).items():
         print(name, failures(draw, p, trials), sep=" | ", flush=True)

@@ -6,14 +6,13 @@ import torch
 from scipy import stats
 
 from helpers import check_sampler
-from helpers.checks.samplers.binomial import chance_of
-from helpers.checks.samplers.repetition import _odd_spread
-from helpers.checks.samplers.sampler_report import SHARES
+from helpers.checks.samplers.counts import SHARES, p_values
+from helpers.checks.samplers.independence import _split_half_test
 from helpers.runtime.errors import InputError
-from tests.checks.sampler_rates import failures, faulty_samplers, right_samplers, sampler, zipf
+from tests.checks.sampler_rates import buggy_samplers, correct_samplers, failures, sampler, zipf
 
 LARGE, SMALL = zipf(128_000), np.array([0.4, 0.3, 0.2, 0.1, 0.0])
-FAULTS = list(faulty_samplers(LARGE, None))
+BUGS = list(buggy_samplers(LARGE, None))
 
 
 @pytest.fixture
@@ -22,7 +21,7 @@ def rng():
     return np.random.default_rng(0)
 
 
-def test_a_right_sampler_passes_and_the_report_says_what_it_could_see(rng):
+def test_a_correct_sampler_passes_and_the_report_says_what_it_could_see(rng):
     report = check_sampler(sampler(LARGE, rng), LARGE)
     report.assert_ok(require=report.names)
     assert not report.findings and report.counts.sum() == report.draws == 200_000
@@ -30,30 +29,30 @@ def test_a_right_sampler_passes_and_the_report_says_what_it_could_see(rng):
     assert "at most 1 in 1,000" in str(report) and "90% of the time" in str(report)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_is_found_among_128_000_tokens(fault, rng):
-    draw, finding = faulty_samplers(LARGE, rng)[fault]
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_bug_is_found_among_128_000_tokens(bug, rng):
+    draw, finding = buggy_samplers(LARGE, rng)[bug]
     report = check_sampler(draw, LARGE)
     assert finding in report.findings and not report.ok and "try next" in str(report)
 
 
-@pytest.mark.parametrize("name", right_samplers())
+@pytest.mark.parametrize("name", correct_samplers())
 def test_false_alarms_are_within_the_stated_rate(name, rng):
-    true, given = right_samplers()[name]  # a loose rate, so that a few trials can test it
-    assert failures(sampler(true, rng), given, 15, draws=2000, false_alarm_rate=0.2) <= 3
+    true, target = correct_samplers()[name]  # a loose rate, so that a few trials can test it
+    assert failures(sampler(true, rng), target, 15, draws=2000, false_alarm_rate=0.2) <= 3
 
 
 def test_the_rate_is_not_overspent_and_a_count_keeps_its_part_exactly():
     assert sum(SHARES.values()) <= 1
     seen = np.arange(301)
     for p in (1e-7, 0.003, 0.5, 0.999):
-        chance = chance_of(seen, 300, np.full(301, p), np.full(301, p))
+        chance = p_values(seen, 300, np.full(301, p), np.full(301, p))
         for level in (1e-6, 1e-3, 0.1):
             assert stats.binom.pmf(seen[chance <= level], 300, p).sum() <= level
 
 
 def test_the_spread_keeps_its_part(rng):
-    assert sum(bool(_odd_spread(rng.integers(50, size=200), 0.2)) for _ in range(100)) <= 20
+    assert sum(bool(_split_half_test(rng.integers(50, size=200), 0.2)) for _ in range(100)) <= 20
 
 
 def test_the_smallest_bias_is_seen_as_often_as_stated_and_a_third_of_it_is_not(rng):
@@ -93,6 +92,11 @@ def test_one_stray_draw_is_a_finding(stray, finding, rng):
     assert report.findings == {finding} and report.evidence[finding].tokens == (stray,)
 
 
+def test_counts_are_skipped_and_not_passed_if_no_draw_is_in_the_support():
+    report = check_sampler(lambda n: [4] * n, SMALL, draws=2000)
+    assert report.findings == {"outside-support"} and "too-seldom" in report.skipped
+
+
 def test_a_draw_of_a_zero_is_a_finding_in_float16_too(rng):
     true = np.r_[0.7, 0.3, np.full(20_000, 2e-8)]
     report = check_sampler(sampler(true, rng), torch.tensor(true).half(), draws=20_000)
@@ -122,7 +126,7 @@ def test_the_tokens_that_a_float32_sum_skips_are_rounding(rng):
         (lambda p: np.roll(p, -1), "too low by 1"),
     ],
 )
-def test_a_common_mistake_is_named(change, words, rng):
+def test_a_common_bug_is_named(change, words, rng):
     p = zipf(100)
     assert words in check_sampler(sampler(change(p), rng), p, draws=5000).explanation
 

@@ -1,28 +1,21 @@
 """What `check_sampler` returns."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 from jaxtyping import Int
 
-from helpers.numerics.report import CheckReport, Printable
+from helpers.numerics.report import CheckReport, Finding, Printable
+from helpers.runtime.text import some_of
 
-# The split of the false-alarm rate. It may sum to 1 at most.
-SHARES = {
-    "tokens": 0.35,
-    "head-or-tail": 0.25,
-    "id-range": 0.15,
-    "scattered": 0.1,
-    "repeats": 0.1,
-}
-SHOWN = 3
+SHOWN = 3  # counts that a finding prints
 
 # Each finding's meaning, and what to try next.
 FINDINGS = {
     "outside-vocabulary": (
-        "some ids are no token",
+        "some ids are outside the vocabulary",
         "look for a padded vocabulary, and for a search that runs past a cumulative sum below 1",
     ),
     "outside-support": (
@@ -70,7 +63,7 @@ class Count(Printable):
     Attributes:
         what: The tokens, in words.
         seen: The draws of them.
-        expected: The mean of that for a right sampler.
+        expected: The mean of that for a correct sampler.
         draws: The draws that were counted.
         chance: The exact two-sided p-value, before any correction for the number of tests.
     """
@@ -84,8 +77,8 @@ class Count(Printable):
     @property
     def surprise(self) -> float:
         """The distance from `expected` on a scale of even variance, to put counts in order."""
-        seen, due = (min(x / self.draws, 1) ** 0.5 for x in (self.seen, max(self.expected, 0)))
-        return abs(math.asin(seen) - math.asin(due))
+        seen, expected = (min(x / self.draws, 1) ** 0.5 for x in (self.seen, max(self.expected, 0)))
+        return abs(math.asin(seen) - math.asin(expected))
 
     def __str__(self) -> str:
         expected = f"{self.expected:,.0f}" if self.expected >= 100 else f"{self.expected:.3g}"
@@ -93,30 +86,23 @@ class Count(Printable):
 
 
 @dataclass(frozen=True, repr=False)
-class SamplerFinding(Printable):
+class SamplerFinding(Finding):
     """One finding of `check_sampler`.
 
     Attributes:
-        name: One of the names in `FINDINGS`.
         seen: Everything that failed, the worst first.
         tokens: The ids, in the same order, if the finding is about single tokens.
     """
 
-    name: str
     seen: tuple[Count | str, ...]
     tokens: tuple[int, ...] = ()
+    kinds = FINDINGS
 
-    @property
-    def advice(self) -> str:
-        """What to try next."""
-        return FINDINGS[self.name][1]
-
-    def __str__(self) -> str:
+    def _details(self) -> Iterator[str]:
         shown = SHOWN if self.tokens or self.name == "repeats" else 1  # sets overlap
-        lines = [f"{self.name}: {FINDINGS[self.name][0]}", *map(str, self.seen[:shown])]
+        yield from map(str, self.seen[:shown])
         if len(self.tokens) > shown:
-            lines.append(f"and {len(self.tokens) - shown:,} more")
-        return "\n  ".join([*lines, f"try next: {self.advice}"])
+            yield f"other tokens: {some_of(self.tokens[shown:])}"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -126,13 +112,13 @@ class SamplerReport(CheckReport):
     Attributes:
         draws: How many were taken.
         counts: How often each token was drawn.
-        false_alarm_rate: A bound on the chance that a right sampler gets any finding.
+        false_alarm_rate: A bound on the chance that a correct sampler gets any finding.
         smallest_bias: If any one token's probability is off by this much, up or down, there is a
             finding with a chance of at least `power`. It is a difference, and not a ratio.
         smallest_cut: A tail of this mass or more, if never drawn, is sure to be a finding. None if
             there is no such tail.
         power: See `smallest_bias`.
-        explanation: A common mistake that fits the counts, or "".
+        explanation: A common bug that fits the counts, or "".
     """
 
     evidence: Mapping[str, SamplerFinding]
