@@ -1,4 +1,4 @@
-"""first_divergence between eager and compiled models. The expected line ends in `# fault`."""
+"""first_divergence between eager and compiled models. The expected line ends in `# bug`."""
 
 import copy
 
@@ -9,6 +9,7 @@ from torch import nn
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list as compiled_versions
 
 from helpers import first_divergence
+from helpers.numerics.divergence import compile_stages
 
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(1))
 
@@ -30,7 +31,7 @@ class Wave(nn.Module):
 
     def forward(self, x):
         h = x * self.scale
-        h = nn.functional.hardswish(h)  # fault
+        h = nn.functional.hardswish(h)  # bug
         return h.sin()
 
 
@@ -69,7 +70,7 @@ def test_a_custom_backend_is_blamed_and_the_compiled_model_is_left_alone(compile
     assert first_divergence(b, a, X).stage == "backend"
 
 
-def test_a_fault_that_is_there_uncompiled_is_no_stages():
+def test_a_bug_that_is_there_uncompiled_is_no_stages():
     a, b = nn.Sequential(Wave()), torch.compile(nn.Sequential(Wave(3)), backend="eager")
     found = first_divergence(a, b, X)
     assert (found.stage, found.operation) == ("none", "aten.mul")
@@ -116,7 +117,7 @@ def test_a_wrong_decomposition_is_named_with_its_line(monkeypatch):
     monkeypatch.setattr(compile_fx, "select_decomp_table", lambda: table)
     found = first_divergence(Wave(), compiled(), X)
     assert (found.stage, found.operation) == ("decompositions", "aten.hardswish")
-    assert found.line.text.endswith("# fault")
+    assert found.line.text.endswith("# bug")
 
 
 def test_code_that_a_fresh_compilation_does_not_reproduce_gets_no_stage():
@@ -130,9 +131,9 @@ def test_code_that_a_fresh_compilation_does_not_reproduce_gets_no_stage():
 
 
 def test_a_wrong_pass_in_the_users_options_is_named_with_the_operation_that_it_replaces():
-    class Product(nn.Module):
+    class Matmul(nn.Module):
         def forward(self, x):
-            return x @ x.T  # fault
+            return x @ x.T  # bug
 
     def swap_operands(graph):
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default):
@@ -141,19 +142,19 @@ def test_a_wrong_pass_in_the_users_options_is_named_with_the_operation_that_it_r
             new.meta["val"] = node.meta["val"]
             graph.erase_node(node)
 
-    model, square = Product(), X[:, :4].contiguous()
+    model, square = Matmul(), X[:, :4].contiguous()
     assert first_divergence(model, torch.compile(model), square) is None
     compiled = torch.compile(model, options={"post_grad_custom_post_pass": swap_operands})
     found = first_divergence(model, compiled, square)
     assert (found.stage, found.subsystem) == ("inductor", "post_grad_passes")
     assert "post_grad_custom_post_pass" in found.explanation
-    assert found.operation == "aten.mm" and found.line.text.endswith("# fault")
+    assert found.operation == "aten.mm" and found.line.text.endswith("# bug")
 
 
 def test_inductor_is_blamed_for_the_rounding_that_fusion_drops():
     class KeepBest(nn.Module):
         def forward(self, logits):
-            scaled = logits / 0.7  # fault
+            scaled = logits / 0.7  # bug
             return scaled.masked_fill(scaled < scaled.amax(-1, keepdim=True), -torch.inf)
 
     model = KeepBest()
@@ -161,10 +162,10 @@ def test_inductor_is_blamed_for_the_rounding_that_fusion_drops():
     settings = copy.deepcopy(torch._inductor.config.get_config_copy())
     found = first_divergence(model, torch.compile(model), logits)
     assert (found.stage, found.subsystem) == ("inductor", "emulate_precision_casts")
-    assert found.operation == "aten.div" and found.line.text.endswith("# fault")
+    assert found.operation == "aten.div" and found.line.text.endswith("# bug")
     assert torch._inductor.config.get_config_copy() == settings
-    mended = torch.compile(model, options={"emulate_precision_casts": True})
-    assert first_divergence(model, mended, logits) is None
+    fixed = torch.compile(model, options={"emulate_precision_casts": True})
+    assert first_divergence(model, fixed, logits) is None
 
 
 def test_other_random_numbers_are_named_as_such():
@@ -177,7 +178,7 @@ def test_a_wrong_lowering_is_named_in_a_compiled_function_that_a_module_calls(mo
     from torch._inductor.lowering import lowerings
 
     def wave(x):
-        return x.sin()  # fault
+        return x.sin()  # bug
 
     a, b = nn.Module(), nn.Module()
     a.forward, compiled = wave, torch.compile(wave, options={"fx_graph_cache": False})
@@ -185,4 +186,18 @@ def test_a_wrong_lowering_is_named_in_a_compiled_function_that_a_module_calls(mo
     monkeypatch.setitem(lowerings, torch.ops.aten.sin.default, lambda x: x)
     found = first_divergence(a, b, X)
     assert (found.stage, found.subsystem, found.operation) == ("inductor", "lowerings", "aten.sin")
-    assert found.line.text.endswith("# fault")
+    assert found.line.text.endswith("# bug")
+
+
+def test_a_bisection_that_crashes_keeps_the_stage_and_leaves_its_reason(monkeypatch):
+    from torch._inductor import compile_fx
+
+    def crash(*args):
+        raise RuntimeError("no such pass")
+
+    table = compile_fx.select_decomp_table() | {torch.ops.aten.hardswish.default: torch.relu}
+    monkeypatch.setattr(compile_fx, "select_decomp_table", lambda: table)
+    monkeypatch.setattr(compile_stages, "_bisect", crash)
+    found = first_divergence(Wave(), torch.compile(Wave(), backend="aot_eager_decomp_partition"), X)
+    assert (found.stage, found.operation) == ("decompositions", None)
+    assert "RuntimeError: no such pass" in str(found)

@@ -9,9 +9,14 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from helpers.numerics import wrappers
-from helpers.numerics.divergence.dataflow import Dataflow, Value, Visit, is_unchanged
+from helpers.numerics.divergence.op_graph import (
+    OpGraph,
+    Value,
+    ValueHook,
+    is_unchanged,
+    triton_launches,
+)
 from helpers.numerics.divergence.tracing import MODEL, Call, Patch, Trace
-from helpers.numerics.divergence.unseen_code import triton_launches
 from helpers.numerics.model_run import Run
 from helpers.numerics.nested import leaves, tensors_in
 from helpers.numerics.tensors import is_plain
@@ -44,10 +49,10 @@ class WatchedCall(Trace):
         others: Collection[Call],
         target: Target,
         patch: Patch | None = None,
-        visit: Visit | None = None,
+        visit: ValueHook | None = None,
     ) -> None:
         self.call, self.others, self.target = call, others, target
-        self.flow = Dataflow(visit)
+        self.flow = OpGraph(visit)
         self.result: Value | None = None
         self._name_stored(run.model)
         with ExitStack() as self._watching, suppress(_Finished):
@@ -76,9 +81,9 @@ class WatchedCall(Trace):
         with _disable_current_modes():
             super()._enter(name, module, args, kwargs)
         if self._open[-1][0] == self.call:
-            with self.flow.aside():
+            with self.flow.bookkeeping():
                 for path, values in (*tensors_in(args), *tensors_in(kwargs)):
-                    self.flow.arrives(values, f"its input{path}")
+                    self.flow.add_input(values, f"its input{path}")
         self._switch()
 
     def _leave(self, name: str, module: nn.Module, args: Any, result: Any) -> Any:
@@ -91,9 +96,9 @@ class WatchedCall(Trace):
             result = super()._leave(name, module, args, result)
         self._switch()
         if self.flow.active and not was_own:
-            with self.flow.aside():
+            with self.flow.bookkeeping():
                 for path, values in tensors_in(result):
-                    self.flow.arrives(values, f"the output{path} of {name}")
+                    self.flow.add_input(values, f"the output{path} of {name}")
         return result
 
     def _switch(self) -> None:
@@ -107,8 +112,8 @@ class WatchedCall(Trace):
 
     def _keep_given(self, call: Call, path: str, values: Tensor | None) -> None:
         if call == self.call.going(True) and values is not None:
-            with self.flow.aside():
-                self.flow.arrives(values, f"the gradient of its output{path}")
+            with self.flow.bookkeeping():
+                self.flow.add_input(values, f"the gradient of its output{path}")
         self._meet(Target(call, path, "given"), values)
         with _disable_current_modes():
             super()._keep_given(call, path, values)
@@ -122,13 +127,13 @@ class WatchedCall(Trace):
         with _disable_current_modes():
             kept = super()._keep_gradient(call, path, values)
         if call.going(False) in self.others and self.caller[call.going(False)] == self.call:
-            with self.flow.aside():
-                self.flow.arrives(kept, f"the gradient from {call.module}")
+            with self.flow.bookkeeping():
+                self.flow.add_input(kept, f"the gradient from {call.module}")
         return kept
 
     def _meet(self, place: Target, values: Tensor | None) -> None:
         if place == self.target and values is not None:
-            with self.flow.aside():
+            with self.flow.bookkeeping():
                 self.result = self.flow.value_of(values)
             if not place.call.backward:
                 raise _Finished
@@ -136,7 +141,7 @@ class WatchedCall(Trace):
     def _find_gradient_of_weight(self) -> None:
         call, path, kind = self.target
         if self.result is None and kind == "made" and (call, path) not in self.absent:
-            with self.flow.aside():
+            with self.flow.bookkeeping():
                 wanted, made = self.made[call].get(path), reversed(self.flow.values)
-                same = (v for v in made if wanted is not None and is_unchanged(v.values, wanted))
+                same = (v for v in made if wanted is not None and is_unchanged(v.tensor, wanted))
                 self.result = next(same, None)

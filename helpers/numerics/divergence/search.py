@@ -16,9 +16,9 @@ from helpers.numerics.divergence.coverage import (
     require_what_matters,
     warn_if_partial,
 )
+from helpers.numerics.divergence.culprit import with_culprit
 from helpers.numerics.divergence.default_loss import random_sum
 from helpers.numerics.divergence.first_fault import first_fault
-from helpers.numerics.divergence.inside import with_culprit
 from helpers.numerics.divergence.outcome import SEALED, Divergence
 from helpers.numerics.divergence.pairing import Pairing
 from helpers.numerics.divergence.saving import capture

@@ -1,4 +1,4 @@
-"""The line of the model's code from which an operation was called."""
+"""Find the line of the model's source that called an operator."""
 
 import linecache
 import os
@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-TORCH = f"{Path(torch.__file__).parent}{os.sep}"
-OURS = f"{Path(__file__).parents[1]}{os.sep}"
-FUNCTION = os.path.join(TORCH, "autograd", "function.py")
-IN_A_TRACEBACK = re.compile(r'File "(.+)", line (\d+), in (\S+)')
+TORCH_DIR = f"{Path(torch.__file__).parent}{os.sep}"
+TOOL_DIR = f"{Path(__file__).parents[1]}{os.sep}"
+AUTOGRAD_FUNCTION_FILE = os.path.join(TORCH_DIR, "autograd", "function.py")
+ENTRY_POINT = "with_culprit"  # every watched run starts below this function of the tool
+TRACEBACK_ENTRY = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 
 
 class Line(NamedTuple):
@@ -34,49 +35,44 @@ class Line(NamedTuple):
         return f"{self.place}, in {self.function}: {self.text or '(its source is not available)'}"
 
 
-def line_at(file: str, number: int, function: str) -> Line:
-    return Line(file, number, linecache.getline(file, number).strip(), function)
-
-
-def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    """The frames of the model's run, innermost first, up to the tool that started it."""
-    while frame and is_internal(frame):
-        if frame.f_code.co_name in ("_forward", "_backward") and _is_ours(frame):
-            return
-        frame = frame.f_back
-    while frame and not _is_ours(frame):
-        if not frame.f_code.co_filename.startswith(TORCH):
+def model_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield the frames of the model's own code, innermost first."""
+    while frame:
+        if not is_internal(frame):
             yield frame
+        elif frame.f_code.co_name == ENTRY_POINT:
+            return
         frame = frame.f_back
 
 
 def calling_line(frame: FrameType | None) -> Line | None:
-    """The innermost line that is neither PyTorch's nor this tool's."""
-    for one in frames_from(frame):
-        return line_at(one.f_code.co_filename, one.f_lineno, one.f_code.co_name)
+    """Return the innermost line of the model's own code."""
+    for caller in model_frames(frame):
+        return _line_at(caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name)
     return None
 
 
-def line_in(traceback: str | None) -> Line | None:
-    """The same, from the text that the compiler or autograd keeps with a node of its graph."""
-    for file, number, function in reversed(IN_A_TRACEBACK.findall(traceback or "")):
-        if file.startswith(OURS):
+def line_in_traceback(traceback: str | None) -> Line | None:
+    """Return the model's innermost line in the traceback of an FX node or an autograd node."""
+    for file, number, function in reversed(TRACEBACK_ENTRY.findall(traceback or "")):
+        if file.startswith(TOOL_DIR):
             break
-        if not file.startswith(TORCH):
-            return line_at(file, int(number), function)
+        if not file.startswith(TORCH_DIR):
+            return _line_at(file, int(number), function)
     return None
 
 
-def in_function(frame: FrameType | None) -> bool:
-    """Whether this runs in a custom autograd Function."""
-    while frame and not frame.f_code.co_filename.startswith(FUNCTION):
+def in_autograd_function(frame: FrameType | None) -> bool:
+    """Return whether a frame runs inside a custom `torch.autograd.Function`."""
+    while frame and not frame.f_code.co_filename.startswith(AUTOGRAD_FUNCTION_FILE):
         frame = frame.f_back
     return frame is not None
 
 
 def is_internal(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith((OURS, TORCH))
+    """Return whether a frame is PyTorch's or this tool's."""
+    return frame.f_code.co_filename.startswith((TOOL_DIR, TORCH_DIR))
 
 
-def _is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(OURS)
+def _line_at(file: str, number: int, function: str) -> Line:
+    return Line(file, number, linecache.getline(file, number).strip(), function)
