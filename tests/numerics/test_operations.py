@@ -182,7 +182,7 @@ def test_a_planted_operation_is_named_with_its_line(code, operation, words):
     assert found.stage is None and sys.gettrace() is tracer
 
 
-def test_a_missing_step_is_also_shown_in_model_a():
+def test_a_missing_operation_is_also_shown_in_model_a():
     assert planted(missing).line_a.text == "h = x if wrong else x / 4"
 
 
@@ -352,7 +352,7 @@ def test_a_built_in_backward_points_at_its_forward_line():
     assert found.line.text.endswith("# bug") and "ClampBackward" in found.explanation
 
 
-def test_a_detach_stays_a_candidate_beside_a_step_that_only_model_b_has():
+def test_a_detach_stays_a_candidate_beside_an_operation_that_only_model_b_has():
     def code(m, x, wrong):
         h = x.detach() if wrong else x  # bug
         return h.sin() + 0 * x if wrong else h.sin()
@@ -385,21 +385,21 @@ def test_a_backward_that_overwrites_a_gradient_which_another_branch_needs():
 
 
 def test_a_write_to_a_returned_cache():
-    def spoil(module, args, result):
+    def overwrite(module, args, result):
         result.past_key_values.layers[1].keys.mul_(2)  # bug
 
     small = Small("Llama", torch.float32, seed=0)
-    small.model.register_forward_hook(spoil)
+    small.model.register_forward_hook(overwrite)
     assert_blames(first_divergence(small.trusted, small.model, small.ids), "aten.mul_")
 
 
 def test_a_module_that_overwrites_what_another_has_saved():
-    def spoil(m, x, wrong):
+    def overwrite(m, x, wrong):
         out = x * 2
         x.data.zero_() if wrong else None  # bug
         return out
 
-    a, b = (nn.Sequential(nn.Tanh(), Block(spoil, wrong)) for wrong in (False, True))
+    a, b = (nn.Sequential(nn.Tanh(), Block(overwrite, wrong)) for wrong in (False, True))
     found = first_divergence(a, b, X, gradients=True)
     assert found.maker == "1"
     assert_blames(found, "aten.zero_", "overwrites")

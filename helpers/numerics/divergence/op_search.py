@@ -25,10 +25,10 @@ from helpers.numerics.divergence.op_graph import (
     locate_write,
 )
 from helpers.numerics.report import noting_failure
-from helpers.numerics.tensors import overwrite
+from helpers.numerics.tensors import is_fp8, overwrite
 from helpers.numerics.tolerance import Tolerance
 
-ULPS = 3  # what rounding may add within one module
+ULPS = 3  # what rounding may add within one module; FP8 only stores, so it gets one
 EXPLAINS = 3  # an error more than this many times smaller than another does not explain it
 NEGLIGIBLE = 10  # an input whose error is this many times smaller than another's is not followed
 MAX_LAG = 6  # how many operators one graph may be ahead of the other
@@ -88,7 +88,7 @@ class GraphDiff:
 
     def __init__(self, a: OpGraph, b: OpGraph, dtype: torch.dtype) -> None:
         self.a, self.b = a, b
-        self.tolerance = Tolerance(dtype, ULPS)
+        self.tolerance = Tolerance(dtype, 1 if is_fp8(dtype) else ULPS)
         self.error = cache(self._error)
         self._by_shape: dict[tuple[bool, torch.Size], list[Value]] = defaultdict(list)
         for in_a, graph in ((True, a), (False, b)):
