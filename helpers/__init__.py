@@ -12,13 +12,12 @@ if TYPE_CHECKING:
     from helpers.checkpoints.audit import audit
     from helpers.checkpoints.audit_report import Audit, AuditFinding
     from helpers.checkpoints.weights import load_weight
-    from helpers.checks.decode import check_decode
+    from helpers.checks.decode import Outcome, Parity, check_decode
     from helpers.checks.kernels.kernel_check import check_kernel
     from helpers.checks.kernels.kernel_report import KernelFinding, KernelReport
     from helpers.checks.models.consistency import check_model
     from helpers.checks.models.model_report import Disagreement, ModelCheck
     from helpers.checks.models.tiny import tiny_model
-    from helpers.checks.parity import Outcome, Parity
     from helpers.checks.precision.losses import LostPrecision
     from helpers.checks.precision.precision_check import check_precision
     from helpers.checks.precision.precision_report import PrecisionReport
@@ -27,8 +26,7 @@ if TYPE_CHECKING:
     from helpers.checks.samplers.sampler_check import check_sampler
     from helpers.numerics.comparison import Comparison, compare
     from helpers.numerics.diagnosis.experiments import diagnose
-    from helpers.numerics.diagnosis.finding import DiagnosisFinding
-    from helpers.numerics.diagnosis.verdict import Diagnosis
+    from helpers.numerics.diagnosis.report import Diagnosis, DiagnosisFinding
     from helpers.numerics.divergence.coverage import Coverage, PartlyCompared
     from helpers.numerics.divergence.layer_errors import Layer
     from helpers.numerics.divergence.outcome import Divergence
@@ -55,8 +53,8 @@ _HOMES = {
     "Disagreement": "helpers.checks.models.model_report",
     "ModelCheck": "helpers.checks.models.model_report",
     "tiny_model": "helpers.checks.models.tiny",
-    "Outcome": "helpers.checks.parity",
-    "Parity": "helpers.checks.parity",
+    "Outcome": "helpers.checks.decode",
+    "Parity": "helpers.checks.decode",
     "LostPrecision": "helpers.checks.precision.losses",
     "check_precision": "helpers.checks.precision.precision_check",
     "PrecisionReport": "helpers.checks.precision.precision_report",
@@ -68,8 +66,8 @@ _HOMES = {
     "Comparison": "helpers.numerics.comparison",
     "compare": "helpers.numerics.comparison",
     "diagnose": "helpers.numerics.diagnosis.experiments",
-    "DiagnosisFinding": "helpers.numerics.diagnosis.finding",
-    "Diagnosis": "helpers.numerics.diagnosis.verdict",
+    "DiagnosisFinding": "helpers.numerics.diagnosis.report",
+    "Diagnosis": "helpers.numerics.diagnosis.report",
     "Coverage": "helpers.numerics.divergence.coverage",
     "PartlyCompared": "helpers.numerics.divergence.coverage",
     "Layer": "helpers.numerics.divergence.layer_errors",

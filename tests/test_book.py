@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from helpers.cli import main
-from helpers.further_reading import CHAPTER_FOR
+from helpers.numerics.diagnosis.report import CHAPTER_FOR
 from helpers.publish.markdown import write_values
 from helpers.publish.notebooks import (
     code_cells,

@@ -56,10 +56,13 @@ def test_chapter_only_shows_and_no_system_leans_on_another():
         assert {n.split(".")[2] for n in reached if n.startswith("helpers.systems.")} == {system}
 
 
-def test_general_tools_name_no_chapter():
+def test_general_tools_name_no_chapter_but_in_the_table_of_further_reading():
     cases = "|".join(path.stem for path in ROOT.glob("notebooks/*.ipynb"))
     for path in (path for folder in GENERAL for path in ROOT.glob(f"helpers/{folder}/**/*.py")):
-        assert not re.search(cases, path.read_text()), path
+        text = path.read_text()
+        if name_of(path) == "helpers.numerics.diagnosis.report":
+            text = re.sub(r"(?m)^CHAPTER_FOR = \{[^}]*\}", "", text)
+        assert not re.search(cases, text), path
 
 
 def test_the_wheel_lists_every_package():

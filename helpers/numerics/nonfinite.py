@@ -63,7 +63,7 @@ class NonFinite(Location):
 
 
 def first_nonfinite(
-    model: nn.Module,
+    model: Callable[..., Any],
     *inputs: Any,
     kwargs: Mapping[str, Any] | None = None,
     loss: Callable[[Any], Tensor] | None = None,
@@ -75,22 +75,24 @@ def first_nonfinite(
     The result includes numbers, NumPy arrays, and what an object such as a KV cache holds.
 
     Args:
+        model: A module, or any callable. A function has no module to name, and no parameters, so
+            only its inputs' gradients are checked.
         kwargs: Keyword arguments of the model.
         loss: Maps the result to the number that is checked and differentiated in its place.
 
     Returns:
         None if the result and the gradients are all finite.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError("the model must be a torch module; wrap a plain function in one")
+    if not callable(model):
+        raise TypeError(f"the model must be callable, not {type(model).__name__}")
+    owner = getattr(model, "__self__", model)  # of a bound method, such as `generate`
+    root = owner if isinstance(owner, nn.Module) else nn.Module()
     program = Program(model, inputs, dict(kwargs or {}), loss)
-    may_be_compiled = "torch._dynamo" in sys.modules or any(
-        map(wrappers.is_sealed, model.modules())
-    )
+    may_be_compiled = "torch._dynamo" in sys.modules or any(map(wrappers.is_sealed, root.modules()))
     unwatched = program.repeatable() if may_be_compiled else None
-    with wrappers.opened(model), warnings.catch_warnings():
+    with wrappers.opened(root), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*global hooks on modules")
-        found = _watched(model, program)
+        found = _watched(root, program)
     if found or unwatched is None:
         return found
     with unwatched.from_start() as again:

@@ -13,13 +13,13 @@ Kept = tuple[tuple[int, tuple[int, ...]], ...]  # which tokens of which requests
 def shrink(
     fails: Callable[[list[Any]], Any], requests: Sequence[Any], *, max_calls: int = 1000
 ) -> list[Any]:
-    """The fewest, shortest requests for which `fails(requests)` holds.
+    """Return the fewest, shortest requests for which `fails(requests)` holds.
 
-    It drops requests and then tokens, in large pieces first, and keeps their order. In the result,
+    It drops requests and then tokens, in large chunks first, and keeps their order. In the result,
     no one request and no one token can be dropped. A smaller case of another form may exist.
 
     Args:
-        fails: Says whether a list of requests shows the fault. It gets copies, and never an empty
+        fails: Says whether a list of requests shows the bug. It gets copies, and never an empty
             list or an empty request. An exception from it is not caught.
         requests: Tensors, arrays, lists or strings, with tokens on the first axis.
         max_calls: `fails` is called at most this often. If that is too few, a warning says so,
@@ -55,7 +55,7 @@ def shrink(
 
 
 class _OutOfCalls(Exception):
-    pass
+    """`fails` has been called `max_calls` times."""
 
 
 class _Search:
@@ -70,12 +70,14 @@ class _Search:
         return [_take(self.requests[index], tokens) for index, tokens in kept]
 
     def accepts(self, kept: Kept) -> bool:
+        """Return whether a new case still fails, and if so, make it the best."""
         if kept in self.tried:
             return False
         if len(self.tried) == self.max_calls:
             raise _OutOfCalls
         self.tried.add(kept)
-        if failed := bool(self.fails(self.batch(kept))):
+        failed = bool(self.fails(self.batch(kept)))
+        if failed:
             self.best = kept
         return failed
 
@@ -108,7 +110,7 @@ def _halvings(length: int) -> Iterator[int]:
 
 
 def _take(request: Any, tokens: tuple[int, ...]) -> Any:
-    """A copy of these tokens, in the request's own type."""
+    """Return a copy of these tokens, in the request's own type."""
     if isinstance(request, Tensor):
         return request.detach()[list(tokens)]
     if hasattr(request, "ndim"):

@@ -1,8 +1,8 @@
 """Discrete choices, such as a router's top-k, and the near-ties among them.
 
-Rounding can tip a choice whose scores are nearly equal, and everything after it then differs
-grossly. A choice is therefore judged by its margin: if rounding explains that, the suspect runs
-again with the reference's choice, and what follows can be compared as usual.
+Rounding can flip a choice whose scores are nearly equal, and everything after it then differs
+grossly. A choice is therefore judged by its margin: if rounding explains that, the function under
+test runs again with the reference's choice, and what follows can be compared as usual.
 """
 
 from collections import Counter, defaultdict
@@ -17,9 +17,10 @@ from helpers.numerics.modes import MATMULS, EagerDispatchMode
 from helpers.numerics.nested import tensors_in
 from helpers.numerics.tolerance import allowance
 
-TIE_GROWTH = 2  # a margin may be this many times the most that one step moves a score
+TIE_GROWTH = 2  # a margin may be this many times the most that one ULP of noise moves a score
 MATCHED_ON = 64  # scores of a row that are used to find the same row in the other run
 MASKED = 6e4  # a score this large is a mask, even in float16
+CHOOSERS = {"topk", "argmax", "argmin", "max", "min", "sort", "argsort"}
 
 
 class Choice(NamedTuple):
@@ -30,14 +31,16 @@ class Choice(NamedTuple):
 
     @property
     def kind(self) -> tuple[int, int]:
+        """How many options each decision has, and how many it picks."""
         return self.scores.shape[1], self.picked.shape[1]
 
 
+# Maps a choice, and how many came before it, to the picks that the run goes on with.
 Steer = Callable[[int, Choice], Int[Tensor, "rows picks"]]
 
 
 def replaying(choices: Sequence[Choice]) -> Steer:
-    """Make the choices of an earlier run again, whatever the scores now are."""
+    """Return a `Steer` that makes an earlier run's choices again, whatever the scores now are."""
 
     def steer(number: int, choice: Choice) -> Tensor:
         if number < len(choices) and choices[number].scores.shape == choice.scores.shape:
@@ -51,26 +54,24 @@ class Ties:
     """The reference's choices, and how far rounding to `dtype` moves their scores.
 
     Attributes:
-        followed: How many of the suspect's decisions were near-ties that fell the other way.
+        followed: How many decisions were near-ties that fell the other way.
         refused: How many fell the other way by a margin that rounding does not explain.
-        widest: The largest followed margin, as a share of what rounding explains.
     """
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self._rows: dict[tuple[int, int], list[tuple[Tensor, ...]]] = defaultdict(list)
         self.followed = self.refused = 0
-        self.widest = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._rows)
 
-    def add(self, clean: Sequence[Choice], moved: Sequence[Sequence[Choice]]) -> None:
-        """Take the choices of a run, and of the same run with its values moved by one step."""
+    def add(self, clean: Sequence[Choice], perturbed: Sequence[Sequence[Choice]]) -> None:
+        """Add the choices of a run, and of the same run with its values perturbed by one ULP."""
         for number, choice in enumerate(clean):
             scores = _finite(choice.scores)
             noise = torch.zeros(len(scores), dtype=torch.float64)
-            for run in moved:
+            for run in perturbed:
                 if number < len(run) and run[number].scores.shape == scores.shape:
                     noise = noise.maximum((_finite(run[number].scores) - scores).abs().amax(1))
             if not noise.any():  # the experiment did not reach these scores
@@ -78,8 +79,8 @@ class Ties:
             slack = TIE_GROWTH * noise.clamp(min=noise.median())
             self._rows[choice.kind].append((scores, choice.picked, slack))
 
-    def follow(self, number: int, choice: Choice) -> Tensor:
-        """Steer a run of the suspect: the reference's pick where the margin is small."""
+    def follow(self, number: int, choice: Choice) -> Int[Tensor, "rows picks"]:
+        """Return the reference's picks where the margin is small, and else the run's own."""
         if not (known := self._rows.get(choice.kind)):
             return choice.picked
         if len(known) > 1:
@@ -95,12 +96,11 @@ class Ties:
         same_row = (own - scores).norm(dim=1) < _range(scores) / 2  # padding has no counterpart
         self.followed += int((differs & near).sum())
         self.refused += int((differs & ~near & same_row).sum())
-        self.widest = max(self.widest, float(share.where(differs & near, 0.0).max()))
         return picked.where(near[:, None], choice.picked)
 
 
-def _finite(scores: Tensor) -> Tensor:
-    """Options that are masked out count as zero, which keeps them out of every margin."""
+def _finite(scores: Float[Tensor, "rows options"]) -> Float[Tensor, "rows options"]:
+    """Return the scores with masked options as zero, which keeps them out of every margin."""
     scores = scores.double()
     return scores.where(scores.abs() < MASKED, 0.0)
 
@@ -113,22 +113,21 @@ def _ranked(scores: Float[Tensor, "rows options"], picked: Int[Tensor, "rows pic
     return picked.gather(1, scores.gather(1, picked).argsort(dim=1, stable=True))
 
 
-def nearest_rows(rows: Tensor, among: Tensor) -> Int[Tensor, " rows"]:
-    """Two runs may batch, pad or order their tokens differently, so rows are found by value."""
+def nearest_rows(
+    rows: Float[Tensor, "rows width"], among: Float[Tensor, "others width"]
+) -> Int[Tensor, " rows"]:
+    """Return the index of each row's nearest, since two runs may pad or order tokens otherwise."""
     parts = rows.split(max(1, (1 << 22) // len(among)))
     return torch.cat([torch.cdist(part, among).argmin(1) for part in parts])
 
 
-CHOOSERS = {"topk", "argmax", "argmin", "max", "min", "sort", "argsort"}
-
-
 class OpRecorder(EagerDispatchMode):
-    """Keeps what a run did. `steer` may change each of its choices.
+    """Records what a run did. `steer` may change each of its choices.
 
     Attributes:
         shapes: Each operator's name, and the shapes of its results.
         choices: Each discrete choice, as it was finally made.
-        products: How many matrix products gave each dtype.
+        matmuls: How many matmuls gave each dtype.
     """
 
     def __init__(self, steer: Steer | None = None) -> None:
@@ -136,26 +135,26 @@ class OpRecorder(EagerDispatchMode):
         self.steer = steer
         self.shapes: list[tuple[Any, ...]] = []
         self.choices: list[Choice] = []
-        self.products: Counter[torch.dtype] = Counter()
+        self.matmuls: Counter[torch.dtype] = Counter()
 
     def on_op(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        made = [values for _, values in tensors_in(result) if not values.is_nested]
-        self.shapes.append((name, *(values.shape for values in made)))
-        if name in MATMULS and made:
-            self.products[made[0].dtype] += 1
-        if name in CHOOSERS and made and made[-1].dtype == torch.int64:
+        outputs = [values for _, values in tensors_in(result) if not values.is_nested]
+        self.shapes.append((name, *(values.shape for values in outputs)))
+        if name in MATMULS and outputs:
+            self.matmuls[outputs[0].dtype] += 1
+        if name in CHOOSERS and outputs and outputs[-1].dtype == torch.int64:
             names = [argument.name for argument in func._schema.arguments]
             dim = (dict(zip(names, args, strict=False)) | kwargs).get("dim")
             whole = dim is None and name in ("argmax", "argmin")
             scores = args[0].flatten() if whole else args[0]
-            if scores.is_floating_point() and scores.ndim and made[-1].numel():
-                picked = made[-1].view(1) if whole else made[-1]
-                self._choose(scores, -1 if dim is None else dim, picked, made[:-1])
+            if scores.is_floating_point() and scores.ndim and outputs[-1].numel():
+                picked = outputs[-1].view(1) if whole else outputs[-1]
+                self._choose(scores, -1 if dim is None else dim, picked, outputs[:-1])
         return result
 
     def _choose(self, scores: Tensor, dim: int, indices: Tensor, values: list[Tensor]) -> None:
-        """Note a choice, and write the steered one over the operator's results."""
+        """Record a choice, and write the steered one over the operator's results."""
 
         def last(tensor: Tensor) -> Tensor:
             return (tensor if tensor.ndim == scores.ndim else tensor.unsqueeze(dim)).movedim(

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from helpers import diagnose
 from helpers.numerics.diagnosis import batched_function
-from helpers.numerics.diagnosis.index_guard import IndexGuard, OutOfRange
+from helpers.numerics.diagnosis.batched_function import IndexGuard, OutOfRange
 
 POSITIONS = nn.Embedding(12, 4)
 

@@ -92,7 +92,7 @@ def test_one_wrong_logit_of_the_whole_vocabulary_is_not_rounding(shallow, name):
         return outputs
 
     report = diagnose(run, served.requests[1:])
-    assert report.findings - {"rounding"} == {"layout"} and "in one value" in str(report)
+    assert report.findings - {"rounding"} == {"layout"} and "in a value in row" in str(report)
 
 
 def test_a_damaged_weight_is_inaccurate(shallow, name):

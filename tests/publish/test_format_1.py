@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+
 from helpers.publish.records.runs import Run
 
 FIXTURE = Path(__file__).with_name("format_1")

@@ -10,9 +10,9 @@ import torch
 from helpers.checks.models.lengths import Sample
 from helpers.checks.models.paths import Ids, Logits
 from helpers.checks.models.routes import Route
-from helpers.numerics.diagnosis.batched_function import Batch, Subject
-from helpers.numerics.diagnosis.finding import first_change
-from helpers.numerics.diagnosis.routing import Routing, Trial
+from helpers.numerics.diagnosis.batched_function import Batch, BatchedFunction
+from helpers.numerics.diagnosis.isolation import Routing, Trial
+from helpers.numerics.diagnosis.report import first_change
 from helpers.numerics.distances import ONE_ROW, distance
 from helpers.numerics.judge import ID_STEPS, Judge, Reference
 from helpers.numerics.shrinking import shrink
@@ -87,7 +87,7 @@ class Referee:
         def run(batch: Batch) -> Batch:
             return [route.on(route.sample._replace(other=batch[0]))()]
 
-        subject = Subject(run, [route.sample.other])
+        subject = BatchedFunction(run, [route.sample.other])
         before, after = subject.baseline, subject.call([others])
         routing = Routing(subject, self.dtype)
         found = first_change("leak", "", after, before)

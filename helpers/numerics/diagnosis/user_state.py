@@ -21,13 +21,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from helpers.numerics.diagnosis.batched_function import widened
-from helpers.numerics.nested import attributes_of
+from helpers.numerics.diagnosis.batched_function import upcast
+from helpers.numerics.nested import attributes_of, children
+from helpers.numerics.report import noting_failure
 from helpers.numerics.snapshot import Snapshot
 from helpers.numerics.tensors import as_dense, is_inexact, is_plain, overwrite
 
 LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 STATELESS = {type(None), bool, int, str, bytes, *weakref.ProxyTypes}  # a proxy may be dead
+
+Setter = Callable[[Any], None]
 
 
 class Slot(NamedTuple):
@@ -35,33 +38,31 @@ class Slot(NamedTuple):
 
     keys: tuple[Any, ...]
     value: Any
-    replace: Callable[[Any], None] | None = None
+    replace: Setter | None = None
 
 
 @contextmanager
-def protected(run: Callable[..., Any], from_nan: bool) -> Iterator[None]:
+def protected(run: Callable[..., Any], notes: list[str], from_nan: bool) -> Iterator[None]:
     """Restore running statistics on exit, and with `from_nan`, each value that became NaN."""
     slots = list(reachable(run))
     modules = [slot.value for slot in slots if isinstance(slot.value, nn.Module)]
     statistics = Snapshot(*(module for module in modules if module.training and module._buffers))
-    before: dict[Any, Any] = {}
-    for slot in slots if from_nan else []:
-        if isinstance(slot.value, float):
-            before[slot.keys] = slot.value
-        elif (values := _numbers(slot.value)) is not None:
-            # By identity for what is written in place, and by keys for what is rebound.
-            before[id(slot.value)] = before[slot.keys] = values.to("cpu", copy=True)
+    before = _copy_floats(slots) if from_nan else {}
     try:
         yield
     finally:
-        statistics.restore()
+        with noting_failure(notes, "restore the running statistics"):
+            statistics.restore()
         if from_nan:
             for slot in reachable(run):
                 _remove_nan(slot, before.get(id(slot.value), before.get(slot.keys)))
 
 
 def reachable(run: Callable[..., Any]) -> Iterator[Slot]:
-    """Yield what a callable can reach by closures, globals, attributes and containers."""
+    """Yield what a callable can reach by closures, globals, attributes and containers.
+
+    Unlike a `Snapshot`, this enters functions and classes, since `run` is seldom a module.
+    """
     seen: dict[int, Any] = {}
     waiting = deque([Slot((), run)])
     while waiting:
@@ -76,16 +77,17 @@ def reachable(run: Callable[..., Any]) -> Iterator[Slot]:
                     waiting.append(Slot((*slot.keys, key), value, replace))
 
 
-def _held_by(owner: Any) -> Iterator[tuple[Any, Any, Callable[[Any], None] | None]]:
+def _held_by(owner: Any) -> Iterator[tuple[Any, Any, Setter | None]]:
     """Yield the key, the value and the setter of each thing that an object refers to directly."""
     if isinstance(owner, Tensor | np.ndarray | ModuleType | Logger):
         return
-    if isinstance(owner, dict | list | deque):
-        # Not `owner.items()`, which a lazy mapping overrides to load all that it names.
-        items = list(dict.items(owner) if isinstance(owner, dict) else enumerate(owner))
-        yield from ((key, value, partial(setitem, owner, key)) for key, value in items)
-    elif isinstance(owner, tuple):
-        yield from ((index, value, None) for index, value in enumerate(owner))
+    if isinstance(owner, dict):
+        # `children` calls `owner.items()`, which a lazy mapping overrides to load all it names.
+        for key, value in list(dict.items(owner)):
+            yield key, value, partial(setitem, owner, key)
+    elif isinstance(owner, list | deque | tuple):
+        for index, _, value in children(owner, objects=True):
+            yield index, value, None if isinstance(owner, tuple) else partial(setitem, owner, index)
     elif isinstance(owner, MethodType):
         yield "self", (owner.__self__, owner.__func__), None
     elif isinstance(owner, partial):
@@ -104,7 +106,7 @@ def _held_by(owner: Any) -> Iterator[tuple[Any, Any, Callable[[Any], None] | Non
         yield name, value, partial(object.__setattr__, owner, name)
 
 
-def _used_by(function: FunctionType) -> Iterator[tuple[Any, Any, Callable[[Any], None] | None]]:
+def _used_by(function: FunctionType) -> Iterator[tuple[Any, Any, Setter | None]]:
     """Yield a function's defaults and closure, and unless it is a library's, its globals."""
     yield "defaults", (function.__defaults__, function.__kwdefaults__), None
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -134,6 +136,17 @@ def _is_library(module: ModuleType | None) -> bool:
     return (vars(module).get("__file__") or LIBRARIES[0]).startswith(LIBRARIES)
 
 
+def _copy_floats(slots: list[Slot]) -> dict[Any, float | Tensor]:
+    """Return copies by keys, for what is rebound, and by identity, for what is written in place."""
+    copies: dict[Any, float | Tensor] = {}
+    for slot in slots:
+        if isinstance(slot.value, float):
+            copies[slot.keys] = slot.value
+        elif (values := _numbers(slot.value)) is not None:
+            copies[id(slot.value)] = copies[slot.keys] = values.to("cpu", copy=True)
+    return copies
+
+
 def _numbers(value: Any) -> Tensor | None:
     """Return floating-point state as a tensor. That of an array shares its memory."""
     if type(value) is np.ndarray and value.dtype.char in "efdFD" and value.flags.writeable:
@@ -151,8 +164,8 @@ def _remove_nan(slot: Slot, earlier: Any) -> None:
             slot.replace(earlier)
         return
     values = _numbers(slot.value)
-    if values is None or not (spoiled := widened(values).isnan()).any():
+    if values is None or not (spoiled := upcast(values).isnan()).any():
         return
     if not isinstance(earlier, Tensor) or earlier.shape != values.shape:
         earlier = torch.zeros_like(values)
-    overwrite(values, torch.where(spoiled, widened(earlier.to(values)), widened(values)))
+    overwrite(values, torch.where(spoiled, upcast(earlier.to(values)), upcast(values)))
