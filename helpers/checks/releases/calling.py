@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import helpers
-from helpers.checks.releases.disk_space import temporary_folder
 from helpers.checks.releases.installing import install
 from helpers.checks.releases.launching import launch
+from helpers.checks.releases.storage import temporary_folder
 from helpers.runtime.errors import Failure, InputError
 from helpers.runtime.process import script_calling
 
@@ -27,7 +27,7 @@ def in_release(
     without: Collection[str] = (),
     timeout: float | None = None,
 ) -> Any:
-    """`function(*arguments)` in a new Python, where `package` is at `version`.
+    """Call `function(*arguments)` in a new Python, where `package` is at `version`.
 
     As with `in_subprocess`, the function does its own imports, which may include `helpers`; `using`
     lists other functions that it calls; and arguments and result travel as JSON. The modules named
@@ -47,7 +47,7 @@ def in_releases(
     timeout: float | None = None,
     jobs: int = 2,
 ) -> dict[str, Any]:
-    """`in_release` for each version, `jobs` at a time. The results are keyed by version."""
+    """Call `in_release` for each version, `jobs` at a time. The results are keyed by version."""
     if isinstance(versions, str) or jobs < 1:
         raise InputError("in_releases takes a list of versions, and 1 or more jobs")
     script = script_calling(function, arguments, using)

@@ -18,17 +18,24 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from helpers.checks.releases import asking_pip, disk_space
-from helpers.checks.releases.asking_pip import NotInstallable
-from helpers.checks.releases.integrity import is_intact
-from helpers.checks.releases.pip_settings import (
+from helpers.checks.releases import pip_client
+from helpers.checks.releases.pip_client import (
     RESTRICTIONS,
     SOURCES,
+    NotInstallable,
     Settings,
-    only,
+    subset,
     user_settings,
 )
-from helpers.checks.releases.storage import cache_folder, digest, made_once, recall, remember
+from helpers.checks.releases.storage import (
+    cache_folder,
+    create_once,
+    is_intact,
+    read_json,
+    reporting_disk_full,
+    short_hash,
+    write_json,
+)
 from helpers.runtime.errors import InputError
 
 Plan = dict[str, Any]
@@ -52,7 +59,7 @@ class Release:
 
 
 def release_folder(package: str, version: str) -> Path:
-    """The folder that holds the release's files, laid out as site-packages would have them."""
+    """Return the folder that holds the release's files, laid out as in site-packages."""
     return install(package, version).folder
 
 
@@ -63,9 +70,9 @@ def install(package: str, version: str, *, strict: bool = False) -> Release:
     2.5.0 where the index has only that, and dependencies may be chosen while a source is down.
     A strict `version` is spelled as the index spells it.
     """
-    wanted, number = package_named(package), version_named(version)
+    wanted, number = parse_package(package), parse_version(version)
     try:
-        with disk_space.naming(cache_folder()):
+        with reporting_disk_full(cache_folder()):
             plan = _plan(wanted, number, strict)
     except NotInstallable as error:
         raise NotInstallable(f"{package} {version} cannot be installed: {error}") from None
@@ -76,7 +83,7 @@ def install(package: str, version: str, *, strict: bool = False) -> Release:
     return Release(wanted.name, exact, folders, brought, frozenset(plan["beside"]))
 
 
-def package_named(text: str) -> Requirement:
+def parse_package(text: str) -> Requirement:
     try:
         wanted = Requirement(text)
     except InvalidRequirement:
@@ -87,7 +94,7 @@ def package_named(text: str) -> Requirement:
     return wanted
 
 
-def version_named(text: str) -> Version:
+def parse_version(text: str) -> Version:
     if not isinstance(text, str):  # as a float, 4.50 would be 4.5
         raise InputError(f"write the version {text!r} as a string")
     try:
@@ -96,26 +103,26 @@ def version_named(text: str) -> Version:
         raise InputError(f"{text!r} is not a version, such as 4.48.0") from None
 
 
-def found_in(name: str, folders: Iterable[Path | str]) -> Distribution | None:
+def find_distribution(name: str, folders: Iterable[Path | str]) -> Distribution | None:
     return next(iter(distributions(name=name, path=list(map(str, folders)))), None)
 
 
 def _plan(wanted: Requirement, number: Version, strict: bool) -> Plan:
     """Return a plan whose folders are intact: a cached one, or else a new one."""
     settings = user_settings()
-    made_with = {
-        "sources": digest(only(settings, SOURCES)),
+    context = {
+        "sources": short_hash(subset(settings, SOURCES)),
         "restrictions": _restrictions(settings),
     }
     folder = cache_folder() / "plans" / f"{wanted}-{number}"
     cached = [
         plan
-        for plan in map(recall, sorted(folder.glob("*.json")))
-        if _holds(plan, number, made_with["restrictions"], strict)
+        for plan in map(read_json, sorted(folder.glob("*.json")))
+        if _is_current(plan, number, context["restrictions"], strict)
     ]
     cached.sort(key=lambda plan: bool(plan.get("outages")))
     for plan in cached:
-        if plan["sources"] == made_with["sources"] and not plan.get("outages") and _is_intact(plan):
+        if plan["sources"] == context["sources"] and not plan.get("outages") and _is_intact(plan):
             return plan
     try:
         parts, outages = _resolve(wanted, number, settings, strict)
@@ -124,7 +131,9 @@ def _plan(wanted: Requirement, number: Version, strict: bool) -> Plan:
         if outages and strict and len(parts) > 1:
             raise NotInstallable(f"pip could not read {', '.join(outages)} for its dependencies")
         for part in parts:
-            made_once(_folder_of(part), partial(_fill, part.pop("requirement"), settings))
+            create_once(
+                _folder_of(part), partial(_unpack_portable, part.pop("requirement"), settings)
+            )
     except NotInstallable as error:
         # pip may now look elsewhere, as when it is set to be offline.
         if earlier := next(filter(_is_intact, cached), None):
@@ -133,14 +142,14 @@ def _plan(wanted: Requirement, number: Version, strict: bool) -> Plan:
             f"its cached copy fails its check, and {error}" if cached else error
         ) from None
     needs = _needs(wanted, list(map(_folder_of, parts))) - {wanted.name}
-    plan = made_with | {
+    plan = context | {
         "parts": parts,
         "beside": {name: _installed(name) for name in sorted(needs)},
         "stands_in": Version(parts[0]["version"]) != number,
         "outages": bool(outages),
     }
-    name = digest([made_with, plan["beside"], plan["stands_in"], plan["outages"]])
-    remember(folder / f"{name}.json", plan)
+    name = short_hash([context, plan["beside"], plan["stands_in"], plan["outages"]])
+    write_json(folder / f"{name}.json", plan)
     return plan
 
 
@@ -149,17 +158,17 @@ def _resolve(
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """Return the parts to install, the release's own first, and the sources that were down."""
     pinned = f"{wanted}==={number}" if strict else f"{wanted}=={number}"
-    reported, outages = asking_pip.would_install(pinned, settings)
+    reported, outages = pip_client.would_install(pinned, settings)
     parts = list(map(_part, reported))
     if all(part["name"] != wanted.name for part in parts):  # an installed copy may have been edited
-        reported, more = asking_pip.would_install(
+        reported, more = pip_client.would_install(
             pinned, settings, "--no-deps", "--ignore-installed"
         )
         parts, outages = [*parts, *map(_part, reported)], outages or more
     parts.sort(key=lambda part: (part["name"] != wanted.name, part["name"]))
     if (chosen := Version(parts[0]["version"])) != number and not strict:
         # ==1.1 matches 1.1+cu130, and pip prefers it. Only === tells them apart.
-        listing = asking_pip.listing(wanted.name, settings)
+        listing = pip_client.list_releases(wanted.name, settings)
         for listed in (*listing.versions, *listing.yanked):
             if listed == number:
                 return _resolve(wanted, listed, settings, strict=True)
@@ -174,11 +183,11 @@ def _restrictions(settings: Settings) -> str:
     """Return a digest of the settings that limit what pip may install, and of constraint files."""
     files = map(Path, settings.get("constraint", "").split())
     texts = [file.read_bytes().hex() for file in files if file.is_file()]
-    return digest([only(settings, RESTRICTIONS), texts])
+    return short_hash([subset(settings, RESTRICTIONS), texts])
 
 
 def _part(reported: dict[str, Any]) -> dict[str, Any]:
-    """What a plan keeps of one entry in pip's report."""
+    """Return what a plan keeps of one entry in pip's report."""
     name, version = canonicalize_name(reported["metadata"]["name"]), reported["metadata"]["version"]
     origin = reported["download_info"]
     address, vcs = urlparse(origin["url"]), origin.get("vcs_info")
@@ -187,19 +196,20 @@ def _part(reported: dict[str, Any]) -> dict[str, Any]:
     hashes = origin.get("archive_info", {}).get("hashes", {})
     stamp = _stamp(file)
     # pip matches === with the archive's name. METADATA may say 2024.01.05 for 2024.1.5.
-    spelled = asking_pip.version_in(origin["url"], name) or version
+    spelled = pip_client.version_in(origin["url"], name) or version
     return {
         "name": name,
         "version": version,
         "requirement": f"{name} @ {direct}" if reported["is_direct"] else f"{name}==={spelled}",
-        "content": digest(hashes.get("sha256") or [direct, stamp]),
+        "content": short_hash(hashes.get("sha256") or [direct, stamp]),
         "file": file,
         "stamp": stamp,
     }
 
 
-def _fill(requirement: str, settings: Settings, folder: Path) -> None:
-    asking_pip.unpack(requirement, settings, folder)
+def _unpack_portable(requirement: str, settings: Settings, folder: Path) -> None:
+    """Unpack a distribution, with scripts that run under any environment's Python."""
+    pip_client.unpack(requirement, settings, folder)
     # pip names this interpreter in each script, but other environments share the cache.
     for script in filter(Path.is_file, folder.glob("bin/*")):
         text = script.read_bytes()
@@ -207,7 +217,7 @@ def _fill(requirement: str, settings: Settings, folder: Path) -> None:
             script.write_bytes(SHEBANG + text.partition(b"\n")[2])
 
 
-def _holds(plan: Any, number: Version, restrictions: str, strict: bool) -> bool:
+def _is_current(plan: Any, number: Version, restrictions: str, strict: bool) -> bool:
     """Return whether a plan is for this release, and nothing that it was made from has changed."""
     try:
         is_exact = Version(plan["parts"][0]["version"]) == number
@@ -228,7 +238,7 @@ def _is_intact(plan: Plan) -> bool:
 
 
 def _needs(wanted: Requirement, folders: list[Path]) -> set[str]:
-    """The names of all that `wanted` requires, directly or not."""
+    """Return the names of all that `wanted` requires, directly or not."""
     seen: set[tuple[str, str]] = set()
     todo = [wanted]
     while todo:
@@ -236,7 +246,7 @@ def _needs(wanted: Requirement, folders: list[Path]) -> set[str]:
         name = canonicalize_name(one.name)
         extras = [extra for extra in ("", *one.extras) if (name, extra) not in seen]
         seen |= {(name, extra) for extra in extras}
-        found = found_in(name, [*folders, *sys.path]) if extras else None
+        found = find_distribution(name, [*folders, *sys.path]) if extras else None
         for text in (found and found.requires) or ():
             try:
                 other = Requirement(text)
@@ -248,7 +258,7 @@ def _needs(wanted: Requirement, folders: list[Path]) -> set[str]:
 
 
 def _installed(name: str) -> str | None:
-    found = found_in(name, sys.path)
+    found = find_distribution(name, sys.path)
     return found.version if found else None
 
 
@@ -257,7 +267,7 @@ def _folder_of(part: dict[str, Any]) -> Path:
 
 
 def _stamp(file: str | None) -> list[int] | None:
-    """A wheel in a local folder may be built again under the same name."""
+    """Return a local wheel's size and time, since it may be built again under the same name."""
     if not (file and Path(file).is_file()):
         return None
     status = Path(file).stat()

@@ -14,15 +14,21 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from helpers.checks.releases import child_startup, disk_space
-from helpers.checks.releases.installing import SHEBANG, Release, found_in
+from helpers.checks.releases import child_startup
+from helpers.checks.releases.installing import SHEBANG, Release, find_distribution
+from helpers.checks.releases.storage import (
+    check_exit_for_disk_full,
+    check_free_space,
+    temporary_folder,
+)
+from helpers.numerics.report import jsonable
 from helpers.runtime import usage
 from helpers.runtime.process import Ended, run_captured
 
 STRAYS = {"test", "tests", "docs", "examples", "benchmarks", "scripts"}  # shipped by mistake
-MOST_HIDDEN = 4
+MAX_HIDDEN = 4
 NOT_STARTED = 127
-PLACES = "the working directory, TMPDIR and wherever else it writes"
+COMMAND_WRITES_TO = "the working directory, TMPDIR and wherever else it writes"
 
 
 @dataclass(frozen=True)
@@ -50,8 +56,10 @@ def launch(
     variables: Mapping[str, str] | None = None,
     homes: Mapping[str, Path] | None = None,
 ) -> Launch:
-    """If an installed package that the release does not require breaks its import, run again
-    with that package hidden. `homes` gives the folder from which another module must come.
+    """Run a command under a release.
+
+    If an installed package that the release does not require breaks its import, the command runs
+    again with that package hidden. `homes` gives the folder from which another module must come.
     """
     homes = {**(homes or {}), **dict.fromkeys(modules_of(release), release.folder)}
 
@@ -59,17 +67,18 @@ def launch(
         return _attempt(release, command, hidden, timeout, variables or {}, homes)
 
     first = latest = attempt(tuple(without))
-    for _ in range(MOST_HIDDEN):
-        if not (latest.fatal and (culprit := _optional_culprit(release, latest))):
+    for _ in range(MAX_HIDDEN):
+        package = _broken_optional_package(release, latest)
+        if package is None:
             break
-        latest = attempt((*latest.hidden, culprit))
+        latest = attempt((*latest.hidden, package))
     output = latest.ended.stdout + latest.ended.stderr
     was_needed = latest.ended.status and re.search("ImportError|ModuleNotFoundError", output)
     return first if was_needed or latest.fatal else latest
 
 
 def modules_of(release: Release) -> list[str]:
-    """Its import names. In a namespace that others share, one is dotted, as in google.protobuf."""
+    """Return its import names. One in a shared namespace is dotted, as in google.protobuf."""
     return [name for name in _modules_in(release.folder) if name.partition(".")[0] not in STRAYS]
 
 
@@ -79,7 +88,8 @@ def _modules_in(folder: Path) -> Iterator[str]:
         if not name.isidentifier() or name in ("bin", "__pycache__"):
             continue
         if path.is_file():
-            yield from [name] if path.name.removeprefix(name) in all_suffixes() else []
+            if path.name.removeprefix(name) in all_suffixes():
+                yield name
         elif path.name == name and any(path.glob("__init__.*")):
             yield name
         elif path.name == name:
@@ -94,20 +104,20 @@ def _attempt(
     variables: Mapping[str, str],
     homes: Mapping[str, Path],
 ) -> Launch:
-    with disk_space.temporary_folder("casebook-release-") as scratch:
+    with temporary_folder("casebook-release-") as scratch:
         settings = {
             "folders": release.folders,
             "homes": {name: home.joinpath(*name.split(".")[:-1]) for name, home in homes.items()},
-            "hidden": [*hidden, *_left_over(release)],
+            "hidden": [*hidden, *_stale_modules(release)],
         }
-        (scratch / "settings.json").write_text(json.dumps(settings, default=str))
+        (scratch / "settings.json").write_text(json.dumps(jsonable(settings)))
         usage.note(f"{child_startup.__name__}:{usage.WHOLE}")
         shutil.copyfile(child_startup.__file__, scratch / "sitecustomize.py")
         (log := scratch / "notes").touch()
         programs = [*(folder / "bin" for folder in release.folders), Path(sys.executable).parent]
         paths = {
-            "PYTHONPATH": _before("PYTHONPATH", [scratch, *release.folders]),
-            "PATH": _before("PATH", programs),
+            "PYTHONPATH": _prepended("PYTHONPATH", [scratch, *release.folders]),
+            "PATH": _prepended("PATH", programs),
         }
         try:
             ended = run_captured(command, {**os.environ, **variables, **paths}, timeout)
@@ -115,9 +125,9 @@ def _attempt(
             if error.filename is None:  # this machine could start no process at all
                 raise
             ended = _not_started(command[0], error)
-        disk_space.check_failure("the command", ended, PLACES)
+        check_exit_for_disk_full("the command", ended, COMMAND_WRITES_TO)
         if ended.status != 0:
-            disk_space.check_room(Path.cwd())
+            check_free_space(Path.cwd())
         lines = log.read_text().split("\n")[:-1]
     notes = list(map(json.loads, lines))
     stdout, stderr = (t.replace(str(scratch), "<startup>") for t in (ended.stdout, ended.stderr))
@@ -140,7 +150,7 @@ def _has_own_program(release: Release) -> bool:
 
 
 def _not_started(program: str, error: OSError) -> Ended:
-    """As a shell would report it. The program may be one that only other releases have."""
+    """Return the failure as a shell would. The program may be one that only other releases have."""
     words = f"cannot run {program!r}: {error.strerror}"
     if " " in program:
         words += "; give the command as separate words, or to `sh -c`"
@@ -149,23 +159,25 @@ def _not_started(program: str, error: OSError) -> Ended:
     return Ended(NOT_STARTED, "", words)
 
 
-def _before(variable: str, folders: Sequence[Path | str]) -> str:
+def _prepended(variable: str, folders: Sequence[Path | str]) -> str:
     return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))
 
 
-def _left_over(release: Release) -> set[str]:
-    """Top-level modules that the installed copy has and this release has not."""
-    installed = found_in(release.package, sys.path)
+def _stale_modules(release: Release) -> set[str]:
+    """Return the top-level modules that the installed copy has and this release has not."""
+    installed = find_distribution(release.package, sys.path)
     record = (installed and installed.read_text("RECORD")) or ""
     names = {a or b for a, b in re.findall(r"^(?:(\w+)/__init__|(\w+))\.py,", record, re.M)}
     ours = {path.name.partition(".")[0] for one in release.folders for path in one.iterdir()}
     return names - ours - STRAYS
 
 
-def _optional_culprit(release: Release, failed: Launch) -> str | None:
-    """The package that the release's code called or imported from, if it can do without."""
+def _broken_optional_package(release: Release, failed: Launch) -> str | None:
+    """Return the package in which the import failed, if the release does not require it."""
+    if not failed.fatal:
+        return None
     owners = packages_distributions()
-    for module in (failed.fatal or {}).get("through", ()):
+    for module in failed.fatal["through"]:
         top = module.partition(".")[0]
         if names := set(map(canonicalize_name, owners.get(top, ()))):
             optional = not names & {release.package, *release.needs}

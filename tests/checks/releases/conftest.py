@@ -13,7 +13,7 @@ from zipfile import ZipFile
 
 import pytest
 
-from helpers.checks.releases import pip_settings
+from helpers.checks.releases import pip_client
 from helpers.cli import main
 from helpers.runtime.process import Ended
 
@@ -85,7 +85,7 @@ def forked_pip(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def local_pip(shelf, forked_pip, tmp_path, monkeypatch):
-    monkeypatch.setattr(pip_settings, "run_captured", forked_pip)
+    monkeypatch.setattr(pip_client, "run_captured", forked_pip)
     for name in [name for name in os.environ if name.startswith("PIP_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)

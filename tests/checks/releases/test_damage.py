@@ -9,13 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from helpers.checks.releases import installing, pip_settings, storage
-from helpers.checks.releases.asking_pip import NotInstallable
+from helpers.checks.releases import installing, pip_client, storage
 from helpers.checks.releases.calling import in_release
-from helpers.checks.releases.disk_space import DiskFull
 from helpers.checks.releases.installing import install
-from helpers.checks.releases.integrity import is_intact
 from helpers.checks.releases.launching import launch
+from helpers.checks.releases.pip_client import NotInstallable
+from helpers.checks.releases.storage import DiskFull, is_intact
 from helpers.runtime.process import run_captured
 
 CHECK = "import toy; assert toy.add(2, 1) == 3"
@@ -96,7 +95,7 @@ def test_pip_running_out_of_room_stops_the_search(casebook, shelf, own_cache, mo
         shelf.write_wheel(Path("wheels"), "toy", version, "#" * padding)
     monkeypatch.setenv("PIP_FIND_LINKS", "wheels")
     with monkeypatch.context() as full:
-        full.setattr(pip_settings, "run_captured", limited)
+        full.setattr(pip_client, "run_captured", limited)
         done = casebook("toy 1.1 1.0", code="import toy")
     assert done.status == 2 and "a disk is full" in done.err and "File too large" in done.err
     assert is_intact(install("toy", "1.1").folder)
@@ -130,6 +129,6 @@ def test_a_full_disk_is_found_when_nothing_says_so(monkeypatch, own_cache):
     with monkeypatch.context() as full, pytest.raises(DiskFull, match="No space left"):
         full.setattr(tempfile, "TemporaryFile", no_room)
         in_release("toy", "1.1", silent)
-    monkeypatch.setattr(installing, "remember", no_room)
+    monkeypatch.setattr(installing, "write_json", no_room)
     with pytest.raises(DiskFull, match="cache"):
         install("toy", "1.2")

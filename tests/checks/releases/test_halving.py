@@ -6,15 +6,15 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers.checks.releases.halving import changes, next_place
+from helpers.checks.releases.bisecting import changed_intervals, next_index
 
 
 def search(row, every):
     results = {0: row[0], len(row) - 1: row[-1]}
-    while (place := next_place(results, every)) is not None:
+    while (place := next_index(results, every)) is not None:
         assert place not in results
         results[place] = row[place]
-    return changes(results, every), len(results) - 2
+    return changed_intervals(results, every), len(results) - 2
 
 
 @settings(max_examples=200)

@@ -12,7 +12,7 @@ import pytest
 
 from helpers.checks.releases.calling import in_release, in_releases
 from helpers.checks.releases.installing import install
-from helpers.checks.releases.storage import made_once
+from helpers.checks.releases.storage import cache_folder, create_once
 from helpers.runtime.errors import Failure, InputError
 from helpers.runtime.process import run_captured
 
@@ -91,24 +91,32 @@ def test_a_constraint_applies_to_a_release_that_is_already_cached(monkeypatch):
         install("toy", "1.1")
 
 
+def test_the_cache_is_where_the_manual_says(monkeypatch, tmp_path):
+    monkeypatch.delenv("CASEBOOK_RELEASES")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert cache_folder().parent == tmp_path / ".cache/kernel-casebook/releases"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+    assert cache_folder().parent == tmp_path / "other/kernel-casebook/releases"
+
+
 def test_an_interrupted_entry_never_appears_and_competitors_make_it_once(tmp_path):
     def interrupted(folder):
-        folder.mkdir()
+        (folder / "half").touch()
         raise KeyboardInterrupt
 
     def fill(folder):
         fills.append(folder)
-        folder.mkdir()
         (folder / "whole").touch()
 
     def competitor(_):
         together.wait()
-        made_once(entry, fill)
+        create_once(entry, fill)
         return sorted(os.listdir(entry))
 
     entry, fills, together = tmp_path / "entry", [], threading.Barrier(4)
     with pytest.raises(KeyboardInterrupt):
-        made_once(entry, interrupted)
+        create_once(entry, interrupted)
     assert not entry.exists()
     (tmp_path / ".entry.partial-left-by-a-kill").mkdir()
     with ThreadPoolExecutor(4) as pool:

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from helpers.checks.releases import asking_pip, pip_settings
-from helpers.checks.releases.asking_pip import NotInstallable
+from helpers.checks.releases import pip_client
 from helpers.checks.releases.installing import install
-from helpers.checks.releases.pip_settings import user_settings
+from helpers.checks.releases.pip_client import NotInstallable, user_settings
 from helpers.runtime.process import run_captured
 
 CHECK = "import toy; assert toy.OK"
@@ -71,7 +70,7 @@ def test_each_source_that_is_down_is_named_and_one_that_lacks_the_package_is_not
         lacking = [f"{index.url}/404", f"{index.url}/s3", tmp_path.as_uri(), str(tmp_path)]
         extra = " ".join([*indexes, *lacking]).replace("http://", "http://me:hunter2@")
         settings = {"extra-index-url": extra, "find-links": " ".join(links), "timeout": "1"}
-        down = asking_pip.listing("toy", user_settings() | settings).outages
+        down = pip_client.list_releases("toy", user_settings() | settings).outages
     assert {line.partition(" (")[0] for line in down} == {*indexes, *links}
     assert "hunter2" not in str(down)
 
@@ -147,7 +146,7 @@ def test_each_kind_of_version_is_installed_as_itself(casebook, shelf, wheels):
     ],
 )
 def test_the_version_is_read_from_an_archives_name(file, version):
-    assert str(asking_pip.version_in(f"file:///wheels/{file}", "toy-dep")) == version
+    assert str(pip_client.version_in(f"file:///wheels/{file}", "toy-dep")) == version
 
 
 def test_a_local_version_stands_in_only_where_the_index_has_no_other(casebook, shelf, wheels):
@@ -183,7 +182,7 @@ def test_settings_choose_the_source_and_change_nothing_else(casebook, shelf, mon
 
 
 def test_files_and_variables_take_precedence_as_in_pip(tmp_path, monkeypatch):
-    monkeypatch.setattr(pip_settings, "run_captured", run_captured)
+    monkeypatch.setattr(pip_client, "run_captured", run_captured)
     texts = {
         "XDG_CONFIG_DIRS": "[global]\ncert = site\nproxy = site\n[install]\nclient_cert = site",
         "XDG_CONFIG_HOME": "[global]\ncert = user\nclient-cert = user\nonly-binary = a\ntimeout=1",
