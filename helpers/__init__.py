@@ -18,9 +18,8 @@ if TYPE_CHECKING:
     from helpers.checks.models.consistency import check_model
     from helpers.checks.models.model_report import Disagreement, ModelCheck
     from helpers.checks.models.tiny import tiny_model
-    from helpers.checks.precision.losses import LostPrecision
+    from helpers.checks.precision.losses import LostPrecision, PrecisionReport
     from helpers.checks.precision.precision_check import check_precision
-    from helpers.checks.precision.precision_report import PrecisionReport
     from helpers.checks.releases.calling import in_release, in_releases
     from helpers.checks.samplers.report import SamplerFinding, SamplerReport
     from helpers.checks.samplers.sampler_check import check_sampler
@@ -57,7 +56,7 @@ _HOMES = {
     "Parity": "helpers.checks.decode",
     "LostPrecision": "helpers.checks.precision.losses",
     "check_precision": "helpers.checks.precision.precision_check",
-    "PrecisionReport": "helpers.checks.precision.precision_report",
+    "PrecisionReport": "helpers.checks.precision.losses",
     "in_release": "helpers.checks.releases.calling",
     "in_releases": "helpers.checks.releases.calling",
     "check_sampler": "helpers.checks.samplers.sampler_check",

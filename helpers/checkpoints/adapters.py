@@ -11,10 +11,9 @@ from jaxtyping import Float32
 from torch import Tensor
 
 from helpers.checkpoints.files import read_json
-from helpers.checkpoints.reader import Checkpoint
-from helpers.checkpoints.roles import group_by_module
+from helpers.checkpoints.formats import group_by_module
+from helpers.checkpoints.reader import ADAPTER, Checkpoint
 from helpers.checkpoints.shards import Entry, read_header
-from helpers.checkpoints.weight_files import ADAPTER
 from helpers.runtime.errors import InputError
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -27,7 +26,7 @@ UNDERSTOOD = {
     *("task_type", "base_model_name_or_path", "revision", "inference_mode", "peft_version"),
     *("auto_mapping", "megatron_core", "qalora_group_size"),
 }
-PLAIN_STARTS = (True, False, "gaussian", "orthogonal")  # PiSSA and others change the base weight
+PLAIN_INITS = (True, False, "gaussian", "orthogonal")  # PiSSA and others change the base weight
 
 
 class Adapter:
@@ -48,6 +47,7 @@ class Adapter:
                 self.changes[module][rest.removeprefix("base_layer.")] = entry
 
     def refusal(self, why: str) -> InputError:
+        """Return the error for an adapter that cannot be merged."""
         base = self.checkpoint.index or self.checkpoint.folder / self.checkpoint.shards[0]
         return InputError(
             f"{self.checkpoint.folder}: the adapter there is not applied here, as {why}; merge it "
@@ -68,18 +68,18 @@ class Adapter:
         if parts.keys() == {"lora_A.weight", "lora_B.weight"}:
             down, up = parts["lora_A.weight"], parts["lora_B.weight"]
             conv1d = self.checkpoint.config.get("model_type") in CONV1D_MODELS
-            turned = ".c_" in module if conv1d else bool(self.settings.get("fan_in_fan_out"))
+            transposed = ".c_" in module if conv1d else bool(self.settings.get("fan_in_fan_out"))
         elif parts.keys() == {"lora_embedding_A", "lora_embedding_B"}:
-            down, up, turned = parts["lora_embedding_A"], parts["lora_embedding_B"], True
+            down, up, transposed = parts["lora_embedding_A"], parts["lora_embedding_B"], True
         else:
             raise self.refusal(f"it gives {module} {', '.join(sorted(parts))}")
         rank, scaling = self._rank_and_scaling(self.changes[module])
         rows, columns = (*base.shape, 0, 0)[:2]
-        wanted = ((columns, rank), (rank, rows)) if turned else ((rows, rank), (rank, columns))
+        wanted = ((columns, rank), (rank, rows)) if transposed else ((rows, rank), (rank, columns))
         if base.ndim != 2 or (up.shape, down.shape) != wanted:
             raise self.refusal(f"its factors for {module} do not fit a matrix and rank {rank}")
-        change = scaling * (up @ down)
-        return base + (change.T if turned else change)
+        delta = scaling * (up @ down)
+        return base + (delta.T if transposed else delta)
 
     def _place(self, key: str, modules: Collection[str]) -> tuple[str, str]:
         """Return the checkpoint's module for an adapter's tensor, and the rest of its name."""
@@ -94,10 +94,10 @@ class Adapter:
     def _require_plain_lora(self) -> None:
         if (kind := self.settings.get("peft_type")) != "LORA":
             raise self.refusal(f"it is {kind}, and only LoRA is merged")
-        if (start := self.settings.get("init_lora_weights", True)) not in PLAIN_STARTS:
-            raise self.refusal(f"its init_lora_weights={start!r} may change the base weights")
-        for name in (name for name, value in self.settings.items() if value):
-            if name not in UNDERSTOOD:
+        if (init := self.settings.get("init_lora_weights", True)) not in PLAIN_INITS:
+            raise self.refusal(f"its init_lora_weights={init!r} may change the base weights")
+        for name, value in self.settings.items():
+            if value and name not in UNDERSTOOD:
                 raise self.refusal(f"it sets {name}")
 
     def _rank_and_scaling(self, parts: Mapping[str, Entry]) -> tuple[int, float]:

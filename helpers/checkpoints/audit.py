@@ -1,4 +1,4 @@
-"""Before serving a checkpoint: what each module really is, and what disagrees with what."""
+"""`audit`: check a checkpoint's files, formats, shapes and values before it is served."""
 
 import math
 import os
@@ -9,21 +9,21 @@ from collections.abc import Iterator, Mapping
 from helpers.checkpoints.adapters import CONV1D_MODELS
 from helpers.checkpoints.audit_report import Audit, AuditFinding
 from helpers.checkpoints.completeness import against_model
-from helpers.checkpoints.declared import read_rules
-from helpers.checkpoints.formats import PLAIN, Problem, Stored, holds_codes, identify
-from helpers.checkpoints.inventory import (
-    broken_promises,
-    module_of,
-    rival_weights,
-    unread_files,
+from helpers.checkpoints.formats import (
+    Problem,
+    Stored,
+    Unpacked,
+    group_by_module,
+    holds_codes,
+    identify,
+    role_of,
+    unpacked,
+    weight_name,
 )
-from helpers.checkpoints.non_finite import count_non_finite
-from helpers.checkpoints.reader import Checkpoint
-from helpers.checkpoints.roles import EXPERTS, group_by_module
-from helpers.checkpoints.rule import Rule
-from helpers.checkpoints.scales import bad_values, live_scales
-from helpers.checkpoints.shards import Entry
-from helpers.checkpoints.unpacked_shapes import Unpacked, unpacked, weight_name
+from helpers.checkpoints.quant_config import EXPERTS, Rule, read_rules
+from helpers.checkpoints.reader import INDEX, NUMBERED, SINGLE, Checkpoint, read_index, weight_files
+from helpers.checkpoints.shards import PLAIN_DTYPES, Entry
+from helpers.checkpoints.values import bad_values, count_non_finite, live_scales
 from helpers.checkpoints.weights import multiplier
 from helpers.runtime.text import counted
 
@@ -38,23 +38,24 @@ FUSED = {
 MAYBE_NOT_LINEAR = re.compile(
     r"(embed\w*|emb|wte|wpe|shared|gate|router(\.layer)?|attention_bias|_proj\.\w+_(in|out)put)$"
 )
-NEVER_PACKED = (*PLAIN, "I64", "BOOL", "C64")
-Whole = Mapping[str, tuple[Stored, Rule]]
+NEVER_PACKED = (*PLAIN_DTYPES, "I64", "BOOL", "C64")
+DRAFT = re.compile(r"(^|\.)mtp")  # a draft head, which from_pretrained passes over in any case
+Modules = Mapping[str, tuple[Stored, Rule]]  # those of which every tensor is there
 
 
 def audit(folder: str | os.PathLike[str]) -> Audit:
     """Check a checkpoint's files, formats, names, shapes and values against its config.
 
-    Every float is read once, a piece at a time. No weight is decoded.
+    Every float is read once, a piece at a time. No weight is dequantised.
     """
     checkpoint = Checkpoint(folder)
-    findings = [*rival_weights(checkpoint), *broken_promises(checkpoint)]
+    findings = [*_conflicting_files(checkpoint), *_against_index(checkpoint)]
     rules, entries = read_rules(checkpoint), checkpoint.entries
     conv1d = checkpoint.config.get("model_type") in CONV1D_MODELS
     formats: dict[str, str] = {}
-    whole: dict[str, tuple[Stored, Rule]] = {}
+    complete: dict[str, tuple[Stored, Rule]] = {}
     others = dict(entries)
-    # A tensor that the index promises in vain is a finding already, so it counts as present.
+    # A tensor that only the index has is a finding already, so it counts as present.
     tensors = {n: Unpacked(entries[n].shape if n in entries else None) for n in checkpoint}
     for module, names in sorted(group_by_module(checkpoint).items()):
         rule = rules(module)
@@ -67,64 +68,73 @@ def audit(folder: str | os.PathLike[str]) -> Audit:
         weight = weight_name(module, names.get("weight") or next(iter(names.values())))
         tensors[weight] = unpacked(module, stored, entries)
         if len(stored.parts) == len(names):  # otherwise the missing tensor is the one finding
-            whole[module] = stored, rule
-            problems = [
-                *_against_config(module, stored, rule),
-                *stored.problems,
-                *bad_values(stored, rule.unpacked),
-            ]
-            findings += [AuditFinding(module, *problem) for problem in problems]
+            complete[module] = stored, rule
+            findings += _in_module(module, stored, rule)
     for name in [name for name, entry in others.items() if _may_be_packed(entry, formats)]:
         formats[name] = "unknown"
         del others[name]
-    findings += [*_lacking_input_scales(whole), *_fused_scales(whole)]
-    if any(rule.formats != ("plain",) for _, rule in whole.values()):
+    findings += [*_lacking_input_scales(complete), *_fused_scales(complete)]
+    if any(rule.formats != ("plain",) for _, rule in complete.values()):
         findings += _other_scales(others)
     known = {(finding.module, finding.code) for finding in findings}
-    findings += [f for f in _non_finite(entries, whole) if (f.module, f.code) not in known]
-    misfits, skipped = against_model(checkpoint, tensors)
+    findings += [f for f in _non_finite(entries, complete) if (f.module, f.code) not in known]
+    mismatches, skipped = against_model(checkpoint, tensors)
     return Audit(
-        dict(sorted(formats.items())),
-        (*findings, *misfits),
-        len(entries),
-        {name: PLAIN.get(e.dtype, e.dtype.lower()) for name, e in sorted(others.items())},
-        tuple(unread_files(checkpoint)),
-        (*_skipped(whole), *skipped),
+        modules=dict(sorted(formats.items())),
+        findings=(*findings, *mismatches),
+        tensors=len(entries),
+        other_tensors={
+            name: PLAIN_DTYPES.get(entry.dtype, entry.dtype.lower())
+            for name, entry in sorted(others.items())
+        },
+        unread_files=tuple(_unread_files(checkpoint)),
+        skipped=(*_skipped(complete), *skipped),
     )
 
 
+def _in_module(module: str, stored: Stored, rule: Rule) -> list[AuditFinding]:
+    """Return what is wrong with one module's format, and its scales' layout and values."""
+    problems = [
+        *_against_config(module, stored, rule),
+        *stored.problems,
+        *bad_values(stored, rule.unpacked),
+    ]
+    return [AuditFinding(module, *problem) for problem in problems]
+
+
 def _may_be_packed(entry: Entry, modules: Mapping[str, str]) -> bool:
-    """Whether a tensor of an unknown name may be a quantised weight, and not a module's extra."""
+    """Return whether a tensor of an unknown name may be a quantised weight."""
     if entry.dtype in NEVER_PACKED or entry.name.endswith("zero_point"):
         return False
     return len(entry.shape) > (entry.name.rpartition(".")[0] in modules)
 
 
 def _against_config(module: str, stored: Stored, rule: Rule) -> Iterator[Problem]:
-    plain = stored.format in PLAIN.values()
+    """Yield a problem if the module is not in a format that its config allows."""
+    plain = stored.format in PLAIN_DTYPES.values()
     actual = "plain" if plain else stored.format
     if not rule.formats or actual in rule.formats:
         return
-    said = " or ".join(format for format in rule.formats if format != "plain")
-    said = f"{rule.source} says {said.replace('unknown', 'quantised')}" if said else ""
+    declared = " or ".join(format for format in rule.formats if format != "plain")
+    declared = f"{rule.source} says {declared.replace('unknown', 'quantised')}" if declared else ""
     if plain:
         if not _is_covered(module, stored.parts["weight"], rule):
             return
         if not rule.unpacked:
-            yield Problem("stored-plain", f"{said}, but it is {stored.format}")
+            yield Problem("stored-plain", f"{declared}, but it is {stored.format}")
         elif "scale" not in stored.parts:
-            yield Problem("missing-scale", f"{said} once it is loaded, but it has no scale")
+            yield Problem("missing-scale", f"{declared} once it is loaded, but it has no scale")
     elif actual == "unknown" and (stored.problems or len(stored.parts) == 1):
         return  # too little of it is there to say what it is
-    elif not said:
+    elif not declared:
         actual = actual.replace("unknown", "in an unknown packed format")
         yield Problem("stored-quantised", f"{rule.source} leaves it plain, but it is {actual}")
     elif "unknown" not in rule.formats:
-        yield Problem("format-mismatch", f"{said}, but it is {actual}")
+        yield Problem("format-mismatch", f"{declared}, but it is {actual}")
 
 
 def _is_covered(module: str, weight: Entry, rule: Rule) -> bool:
-    """Whether a rule for quantised layers reaches this weight, of one layer or a stack."""
+    """Return whether a rule for quantised layers covers this weight, or this stack."""
     if len(weight.shape) < 2 or any(side % rule.divisor for side in weight.shape[-2:]):
         return False
     if not rule.blanket:
@@ -137,19 +147,21 @@ def _is_covered(module: str, weight: Entry, rule: Rule) -> bool:
     return len(weight.shape) == 2 and not MAYBE_NOT_LINEAR.search(module)
 
 
-def _calibrated(modules: Whole) -> dict[str, bool]:
-    """For each module whose activations should have a stored scale, whether they do."""
+def _calibrated(modules: Modules) -> dict[str, bool]:
+    """Return whether each module that should have an input scale has one."""
     return {
         n: "input" in s.parts for n, (s, rule) in modules.items() if rule.calibrated and s.block
     }
 
 
-def _lacking_input_scales(modules: Whole) -> Iterator[AuditFinding]:
-    """A checkpoint with no input scale at all is taken for a weight-only one."""
+def _lacking_input_scales(modules: Modules) -> Iterator[AuditFinding]:
+    """Yield each module without an input scale, unless none has one: that is weight-only."""
     calibrated = _calibrated(modules)
     if any(calibrated.values()):
-        for name in (name for name, scaled in calibrated.items() if not scaled):
-            yield AuditFinding(name, "missing-scale", "it has no input scale, though its peers do")
+        message = "it has no input scale, though its peers do"
+        for name, scaled in calibrated.items():
+            if not scaled:
+                yield AuditFinding(name, "missing-scale", message)
 
 
 def _other_scales(tensors: Mapping[str, Entry]) -> Iterator[AuditFinding]:
@@ -161,7 +173,7 @@ def _other_scales(tensors: Mapping[str, Entry]) -> Iterator[AuditFinding]:
             yield from (AuditFinding(module, *problem) for problem in problems)
 
 
-def _non_finite(entries: Mapping[str, Entry], modules: Whole) -> Iterator[AuditFinding]:
+def _non_finite(entries: Mapping[str, Entry], modules: Modules) -> Iterator[AuditFinding]:
     """Yield each tensor with NaN or infinity, except packed bits and scales already examined."""
     passed: set[str] = set()
     for stored, rule in modules.values():
@@ -172,18 +184,19 @@ def _non_finite(entries: Mapping[str, Entry], modules: Whole) -> Iterator[AuditF
         counts = zip(count_non_finite(entries[name]), ("NaN", "infinite value"), strict=True)
         if found := " and ".join(counted(count, kind) for count, kind in counts if count):
             code = "non-finite-scale" if "scale" in name.rpartition(".")[2] else "non-finite-weight"
-            yield AuditFinding(module_of(name), code, f"{name} has {found}")
+            yield AuditFinding(_module_of(name), code, f"{name} has {found}")
 
 
-def _fused_scales(modules: Whole) -> Iterator[AuditFinding]:
+def _fused_scales(modules: Modules) -> Iterator[AuditFinding]:
+    """Yield each NVFP4 layer whose global scale is not that of the layers fused with it."""
     groups: dict[tuple[str, tuple[str, ...]], dict[str, float]] = defaultdict(dict)
     for name, (stored, _) in modules.items():
         parent, _, last = name.rpartition(".")
-        overall = stored.parts.get("global")
-        if last not in FUSED or not overall or overall.name.endswith("per_tensor_scale"):
+        global_scale = stored.parts.get("global")
+        if last not in FUSED or not global_scale or global_scale.name.endswith("per_tensor_scale"):
             continue  # torchao gives each layer a global scale of its own
         if stored.format == "nvfp4" and not stored.problems:
-            values = multiplier(overall)
+            values = multiplier(global_scale)
             if values.numel() == 1 and 0 < (value := values.item()) < math.inf:
                 groups[parent, FUSED[last]][name] = value
     for scales in groups.values():
@@ -195,7 +208,8 @@ def _fused_scales(modules: Whole) -> Iterator[AuditFinding]:
                 yield AuditFinding(name, "fused-scale-mismatch", message)
 
 
-def _skipped(modules: Whole) -> Iterator[str]:
+def _skipped(modules: Modules) -> Iterator[str]:
+    """Yield a sentence for each check that the config does not allow."""
     rules = {rule for _, rule in modules.values()}
     if methods := sorted({rule.method for rule in rules if rule.method}):
         yield f"which modules should be quantised, as {methods[0]} settings are not interpreted"
@@ -207,3 +221,59 @@ def _skipped(modules: Whole) -> Iterator[str]:
         yield "the shapes of scales, as the weights were saved without compression"
     if (calibrated := _calibrated(modules)) and not any(calibrated.values()):
         yield "input scales, as there are none; it is taken for a weight-only checkpoint"
+
+
+def _against_index(checkpoint: Checkpoint) -> Iterator[AuditFinding]:
+    """Yield where the shards disagree with the index, or with their own numbering."""
+    indexed: dict[str, list[str]] = defaultdict(list, {shard: [] for shard in checkpoint.shards})
+    for name, shard in checkpoint.weight_map.items():
+        indexed[shard].append(name)
+    if checkpoint.index is None and checkpoint.is_folder:
+        for stem, total in {m.group(1, 3) for s in indexed if (m := NUMBERED.fullmatch(s))}:
+            for number in range(1, int(total) + 1):
+                indexed.setdefault(f"{stem}-{number:05}-of-{total}.safetensors", [])
+    for shard, names in sorted(indexed.items()):
+        if not os.path.exists(checkpoint.folder / shard):
+            held = f"; it should hold {len(names):,} tensors, such as {names[0]}" if names else ""
+            yield AuditFinding(shard, "missing-shard", f"{shard} is not in the folder{held}")
+            continue
+        header = checkpoint.header(shard)
+        for name in names:
+            if name not in header:
+                message = f"the index places {name} in {shard}, which lacks it"
+                yield AuditFinding(_module_of(name), "missing-tensor", message)
+        for name, entry in header.items():
+            if name not in checkpoint.weight_map:
+                message = f"{shard} holds {name}, which the index does not list"
+                yield AuditFinding(_module_of(name), "unindexed-tensor", message)
+            if (winner := checkpoint.entries[name]) is not entry:
+                message = f"{shard} holds {name}, but the copy in {winner.path.name} is loaded"
+                yield AuditFinding(_module_of(name), "duplicate-tensor", message)
+
+
+def _unread_files(checkpoint: Checkpoint) -> list[str]:
+    """Return the folder's other files of weights: variants, adapters and other formats."""
+    if not checkpoint.is_folder:
+        return []
+    read = {checkpoint.index, *(checkpoint.folder / shard for shard in checkpoint.shards)}
+    return [n for n in weight_files(checkpoint.folder) if checkpoint.folder / n not in read]
+
+
+def _conflicting_files(checkpoint: Checkpoint) -> Iterator[AuditFinding]:
+    """Yield a finding if the index leads to other weights than `from_pretrained` reads."""
+    index = checkpoint.folder / INDEX
+    if not (checkpoint.is_folder and SINGLE in checkpoint.shards and index.exists()):
+        return
+    places = read_index(index)
+    shards = {shard for name, shard in places.items() if not DRAFT.search(name)} - {SINGLE}
+    stale = sorted(shard for shard in shards if (checkpoint.folder / shard).exists())
+    if stale and not checkpoint.config.get("transformers_weights"):
+        message = (
+            f"from_pretrained reads only {SINGLE}, but {INDEX} leads to other weights, "
+            f"such as {stale[0]}; remove the stale ones"
+        )
+        yield AuditFinding(SINGLE, "conflicting-files", message)
+
+
+def _module_of(tensor: str) -> str:
+    return (role_of(tensor) or tensor.rsplit(".", 1))[0]

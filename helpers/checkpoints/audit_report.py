@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from helpers.numerics.report import Report
-from helpers.runtime.text import one_line
+from helpers.runtime.text import counted, one_line, some_of
 
 SHOWN = 10  # findings of one code in the text report
 
 
 class AuditFinding(NamedTuple):
-    """`module` is a file's name where the finding is about a file. The manual lists the codes."""
+    """One thing that is wrong with a module, or with the file that `module` names."""
 
     module: str
     code: str
@@ -45,7 +45,7 @@ class Audit(Report):
 
     @property
     def ok(self) -> bool:
-        """No finding, and something was examined. The audit is falsy otherwise."""
+        """Whether something was examined, and there is no finding."""
         return self.examined > 0 and not self.findings
 
     def __str__(self) -> str:
@@ -55,23 +55,24 @@ class Audit(Report):
         return "\n".join([*map(one_line, lines), "", self.summary()])
 
     def summary(self) -> str:
-        """The findings, with only the first few of each code, and what was left out."""
+        """Return the first few findings of each code, and what was left out."""
         lines = []
         for code, count in Counter(finding.code for finding in self.findings).items():
             lines.append(f"{code} ({count:,}):")
             alike = [finding for finding in self.findings if finding.code == code]
             lines += [f"  {finding.module}: {finding.message}" for finding in alike[:SHOWN]]
-            lines += [f"  and {count - SHOWN:,} more; --json lists them all"] * (count > SHOWN)
-        if files := self.unread_files:
-            more = f" and {len(files) - SHOWN:,} more" * (len(files) > SHOWN)
-            lines.append(f"not read: {', '.join(files[:SHOWN])}{more}")
+            if count > SHOWN:
+                lines.append(f"  and {count - SHOWN:,} more; --json lists them all")
+        if self.unread_files:
+            lines.append(f"not read: {some_of(self.unread_files, SHOWN)}")
         lines += [f"not checked: {sentence}" for sentence in self.skipped]
-        others, total = len(self.other_tensors), len(self.findings)
+        lines += self._version_lines()
+        others = len(self.other_tensors)
         lines.append(
             f"{self.tensors:,} tensors: {self.tensors - others:,} weights and scales, "
             f"{others:,} others"
         )
-        lines.append(f"{len(self.modules):,} modules, {total:,} finding{'s' * (total != 1)}")
+        lines.append(f"{len(self.modules):,} modules, {counted(len(self.findings), 'finding')}")
         if unknown := len(self.modules) - self.examined:
             lines[-1] += f"; {unknown:,} in an unknown format, whose layout was not checked"
         if not self.examined:
@@ -80,5 +81,6 @@ class Audit(Report):
 
 
 def _table(kinds: Mapping[str, str]) -> list[str]:
+    """Return a line for each format and name, in which layers and experts count together."""
     counts = Counter((kind, re.sub(r"\b\d+\b", "*", name)) for name, kind in kinds.items())
     return [f"{count:>7,}  {kind:<12}{name}" for (kind, name), count in sorted(counts.items())]

@@ -1,21 +1,30 @@
-"""Compare a checkpoint's names and shapes with those of the model that its config describes."""
+"""Compare a checkpoint's names and shapes with those of the model that its config describes.
+
+Where that model cannot be built, layers and experts are still checked by their numbers.
+"""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from helpers.checkpoints.audit_report import AuditFinding
-from helpers.checkpoints.blueprint import NotBuiltError, build
-from helpers.checkpoints.inventory import NUMBERED
-from helpers.checkpoints.layouts import Shape
-from helpers.checkpoints.loader_rules import Target, convert, stacks_experts, targets_of
-from helpers.checkpoints.numbering import draft_layers, misnumbered
-from helpers.checkpoints.reader import Checkpoint
-from helpers.checkpoints.unpacked_shapes import Unpacked
-from helpers.checkpoints.weight_files import ADAPTER, INDEX, read_index
+from helpers.checkpoints.formats import Shape, Unpacked
+from helpers.checkpoints.loader import (
+    MOST_LAYERS,
+    Target,
+    build,
+    convert,
+    layer_count,
+    prefixed_names,
+    sections,
+    stacks_experts,
+    targets_of,
+)
+from helpers.checkpoints.reader import ADAPTER, INDEX, NUMBERED, Checkpoint, read_index
+from helpers.numerics.report import Skip
 from helpers.runtime.text import counted, some_of
 
 NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
@@ -23,6 +32,12 @@ NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
 OPTIONAL = re.compile(r"(num_batches_tracked|masked_spec_embed|\bpooler\.dense\.\w+)$")
 # What quantisers add to a model. The audit's other checks cover these.
 QUANTISER_STATE = re.compile(r"(scale|zero_point|amax|weight_shape|\.[kv]_bias)$")
+# A numbered block with modules inside it. An nn.Sequential leaves gaps, but has no such depth.
+LAYER = re.compile(r"((?:.*?\.)??(?:layers?|h|blocks?))\.(\d{1,4})\.\w+\.")
+EXPERT = re.compile(r"(.*\.experts)\.(\d{1,4})\.(.+)")
+TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
+EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
+DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_layers", "num_mtp_layers")
 Keys = dict[str, list[str]]  # stored names, by the source pattern of the converter that takes them
 
 
@@ -34,14 +49,14 @@ def against_model(
         return [], ["whether the model is complete, as this file is only a part of one"]
     try:
         model = build(checkpoint.config)
-    except NotBuiltError as error:
-        why = str(error)
+    except Skip as reason:
+        why = str(reason)
     else:
-        comparison = _Comparison(model, tensors, checkpoint)
-        if not comparison.has_other_names():
-            return comparison.result()
+        placement = _Placement(model, tensors, checkpoint)
+        if not placement.has_other_names():
+            return placement.result()
         why = f"the tensors do not have the names that {type(model).__name__} uses"
-    findings = list(misnumbered(tensors, checkpoint.config))
+    findings = list(_misnumbered(tensors, checkpoint.config))
     return findings, [f"shapes, and which tensors a layer needs, as {why}"]
 
 
@@ -56,7 +71,7 @@ def _is_a_part(checkpoint: Checkpoint) -> bool:
     return bool(NUMBERED.fullmatch(name)) or listed > {name}
 
 
-class _Comparison:
+class _Placement:
     """The stored tensors, placed in a model as `from_pretrained` would place them."""
 
     def __init__(self, model: Any, tensors: Mapping[str, Unpacked], checkpoint: Checkpoint) -> None:
@@ -73,9 +88,11 @@ class _Comparison:
         self.unshaped: list[str] = []
 
     def has_other_names(self) -> bool:
+        """Return whether most tensors are named for another loader."""
         return self.foreign and 2 * len(self.unplaced) > len(self.tensors)
 
     def result(self) -> tuple[list[AuditFinding], list[str]]:
+        """Return the findings, and a sentence for each check that could not be made."""
         findings = list(self._shapes())
         extra = {key: block for key in self.unplaced if (block := self._extra_block(key))}
         for block, count in Counter(extra.values()).items():
@@ -93,7 +110,7 @@ class _Comparison:
             f"the names and shapes of {{}} that {type(self.model).__name__} does not load": unused,
         }
         if doubtful:
-            findings += [f for f in misnumbered(unused, {}) if f.code == "missing-tensor"]
+            findings += [f for f in _misnumbered(unused, {}) if f.code == "missing-tensor"]
         return findings, [
             f"{what.format(counted(len(names), 'tensor'))}: {some_of(names, 2)}"
             for what, names in gaps.items()
@@ -119,11 +136,11 @@ class _Comparison:
     def _shape(self, key: str, shape: Shape | None, name: str) -> Iterator[AuditFinding]:
         wanted = tuple(self.state[name].shape)
         owner = self.modules[name.rpartition(".")[0]]
-        # Quantisers turn stacked experts and GPT-2's Conv1D weights to suit their kernels.
-        turns = self.tensors[key].quantised and (len(wanted) > 2 or hasattr(owner, "nf"))
+        # Quantisers transpose stacked experts and GPT-2's Conv1D weights to suit their kernels.
+        either_way = self.tensors[key].quantised and (len(wanted) > 2 or hasattr(owner, "nf"))
         if shape is None:
             self.unshaped.append(key)
-        elif shape != wanted and not (turns and (*shape[:-2], *shape[:-3:-1]) == wanted):
+        elif shape != wanted and not (either_way and (*shape[:-2], *shape[:-3:-1]) == wanted):
             loaded = "" if shape == self.tensors[key].shape else f" as part of {name}"
             message = f"{key} gives {list(shape)}{loaded}, but {self.source} has {list(wanted)}"
             yield AuditFinding(_module(key), "wrong-shape", message)
@@ -166,7 +183,7 @@ class _Comparison:
             self.unshaped += stored
             return
         try:
-            made = convert(
+            outputs = convert(
                 converter,
                 target.name,
                 self.model,
@@ -181,9 +198,9 @@ class _Comparison:
             message = f"the loader cannot make {target.name}, as {listed}"
             yield AuditFinding(_module(stored[0]), "wrong-shape", message)
             return
-        self.filled.update(made)
-        for name in made.keys() & self.state.keys():
-            shape = (experts, *made[name].shape[1:]) if experts else tuple(made[name].shape)
+        self.filled.update(outputs)
+        for name in outputs.keys() & self.state.keys():
+            shape = (experts, *outputs[name].shape[1:]) if experts else tuple(outputs[name].shape)
             yield from self._shape(stored[0], shape, name)
 
     def _extra_block(self, key: str) -> str | None:
@@ -193,10 +210,10 @@ class _Comparison:
             return None
         for match in NUMBER.finditer(name):
             path = name[: match.start() - 1]
-            for spelling in _spellings(path, self.model.base_model_prefix):
+            for spelling in prefixed_names(path, self.model.base_model_prefix):
                 blocks = self.modules.get(spelling)
                 if isinstance(blocks, torch.nn.ModuleList) and int(match[0]) >= len(blocks):
-                    drafts = draft_layers(self.settings) if path.endswith("layers") else 0
+                    drafts = _draft_layers(self.settings) if path.endswith("layers") else 0
                     return None if int(match[0]) < len(blocks) + drafts else name[: match.end()]
         return None
 
@@ -227,7 +244,7 @@ class _Comparison:
 
     def _nearest_module(self, name: str) -> str:
         while name := _parent(name):
-            for spelling in _spellings(name, self.model.base_model_prefix):
+            for spelling in prefixed_names(name, self.model.base_model_prefix):
                 if spelling in self.modules:
                     return spelling
         return ""
@@ -261,11 +278,6 @@ def _renumbered(key: str, number: int) -> str:
     return f"{key[: last.start()]}{number}{key[last.end() :]}"
 
 
-def _spellings(name: str, prefix: str) -> tuple[str, ...]:
-    """Return a name as it is, and with the base model's prefix added or removed."""
-    return name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")
-
-
 def _matches(patterns: Iterable[str] | None, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns or ())
 
@@ -276,3 +288,49 @@ def _module(name: str) -> str:
 
 def _parent(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+def _draft_layers(settings: Mapping[str, Any]) -> int:
+    """Return how many layers for multi-token prediction may follow the model's own."""
+    counts = (section.get(key) for section in sections(settings) for key in DRAFT_COUNTS)
+    return max((count for count in counts if type(count) is int), default=0)
+
+
+def _misnumbered(names: Collection[str], settings: Mapping[str, Any]) -> Iterator[AuditFinding]:
+    """Yield the gaps in each list of layers or experts, and what the config's counts rule out."""
+    text = next((settings[k] for k in TEXT_SECTIONS if isinstance(settings.get(k), dict)), settings)
+    if "block_configs" not in text:  # there, a layer may be a no-op with no tensors
+        yield from _layer_gaps(names, layer_count(text), _draft_layers(settings))
+    count = next((text[key] for key in EXPERT_COUNTS if type(text.get(key)) is int), 0)
+    yield from _expert_gaps(names, min(count, MOST_LAYERS))
+
+
+def _layer_gaps(names: Collection[str], count: int | None, drafts: int) -> Iterator[AuditFinding]:
+    lists: dict[str, Counter[int]] = defaultdict(Counter)
+    for match in filter(None, map(LAYER.match, names)):
+        lists[match[1]][int(match[2])] += 1
+    decoder = None  # the list that the config's count is about
+    if count and lists:
+        fitting = [name for name, seen in lists.items() if count <= max(seen) + 1 <= count + drafts]
+        decoder = max(fitting or lists, key=lambda name: lists[name].total())
+    for name, seen in lists.items():
+        wanted, why = range(min(seen), max(seen)), "the layers around it are stored"
+        if count and name == decoder:
+            wanted, why = range(min(count, MOST_LAYERS)), f"config.json has {count:,} layers"
+            for number in sorted(n for n in seen if n >= count + drafts):
+                yield AuditFinding(f"{name}.{number}", "extra-layer", f"it is stored, but {why}")
+        for number in (n for n in wanted if n not in seen):
+            yield AuditFinding(f"{name}.{number}", "missing-layer", f"it has no tensor, but {why}")
+
+
+def _expert_gaps(names: Collection[str], count: int) -> Iterator[AuditFinding]:
+    lists: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for match in filter(None, map(EXPERT.fullmatch, names)):
+        if match[3].endswith(".weight"):
+            lists[match[1]][match[3].removesuffix(".weight")].add(int(match[2]))
+    for name, parts in lists.items():
+        total = max(count, 1 + max(map(max, parts.values())))
+        for part, seen in parts.items():
+            for number in (n for n in range(total) if n not in seen):
+                message = f"its weight is absent, though {len(seen):,} other experts have theirs"
+                yield AuditFinding(f"{name}.{number}.{part}", "missing-tensor", message)

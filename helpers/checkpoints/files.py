@@ -1,8 +1,12 @@
-"""Open the files of a checkpoint, and say in one line what is wrong with a bad one."""
+"""Open untrusted files: run nothing in them, and say in one line what is wrong with a bad one."""
 
 import json
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import torch
 
 from helpers.runtime.errors import InputError
 
@@ -28,7 +32,7 @@ def open_file(path: Path) -> BinaryIO:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, in any Unicode encoding, with or without a byte-order mark."""
+    """Return a JSON object, in any Unicode encoding, with or without a byte-order mark."""
     with open_file(path) as file:
         if (size := path.stat().st_size) > JSON_LIMIT:
             raise InputError(f"{path}: has {size:,} bytes, past the limit of {JSON_LIMIT:,}")
@@ -36,6 +40,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_object(text: bytes, what: str) -> dict[str, Any]:
+    """Return the JSON object in `text`. An error names it as `what`."""
     try:
         value = json.loads(text)
     except ValueError as error:
@@ -45,3 +50,26 @@ def parse_object(text: bytes, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{what}: malformed JSON: it is not an object")
     return value
+
+
+class Refused(ValueError):
+    """The file names functions or classes that are not allowed."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = ", ".join(sorted(names))
+        super().__init__(f"loading it could run code, as it names {self.names}; save tensors only")
+
+
+def load_allowing(path: Path, allowed: Sequence[Any]) -> Any:
+    """Load a file of `torch.save` without running anything. Its tensors are mapped, if possible.
+
+    `allowed` adds to torch's own list of harmless types, in the form that `safe_globals` takes.
+    """
+    with path.open("rb") as file, torch.serialization.safe_globals(list(allowed)):
+        zipped = file.read(2) == b"PK" and zipfile.is_zipfile(path)
+        if zipped and (unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path)):
+            raise Refused(unsafe)
+        if zipped and path.suffix != ".safetensors":  # torch would hand that name to another loader
+            return torch.load(path, "cpu", weights_only=True, mmap=True)
+        file.seek(0)
+        return torch.load(file, "cpu", weights_only=True)

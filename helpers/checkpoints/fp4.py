@@ -55,8 +55,8 @@ def decode(
     if out.numel() == 0:
         return out
     blocks = scales.numel()
-    step = blocks if codes.is_cuda else 1 << 14  # on a CPU, pieces that stay in the cache
-    parts = (t.reshape(blocks, -1).split(step) for t in (out, codes, scales))
+    per_piece = blocks if codes.is_cuda else 1 << 14  # on a CPU, pieces that stay in the cache
+    parts = (t.reshape(blocks, -1).split(per_piece) for t in (out, codes, scales))
     for result, packed, scale in zip(*parts, strict=True):
         torch.index_select(pairs, 0, packed.flatten().int(), out=result.view(torch.int64).view(-1))
         result *= scale
@@ -64,7 +64,7 @@ def decode(
 
 
 def encode(values: Float[Tensor, "rows columns"], global_scale: Tensor | None = None) -> NVFP4:
-    """Quantise a matrix. Anything beyond the reach of a given `global_scale` is clipped."""
+    """Quantise a matrix. Anything beyond the range of the caller's `global_scale` is clipped."""
     if values.ndim != 2 or values.shape[1] % BLOCK or values.numel() == 0:
         raise ValueError(
             f"NVFP4 needs a matrix with a multiple of 16 columns: {list(values.shape)}"
@@ -78,7 +78,7 @@ def encode(values: Float[Tensor, "rows columns"], global_scale: Tensor | None = 
 
 
 def calibrate(values: Float[Tensor, "..."]) -> Float32[Tensor, ""]:
-    """The global scale at which the largest value takes the largest code and block scale."""
+    """Return the global scale at which the largest value takes the largest code and block scale."""
     largest = values.detach().abs().max().float()
     if not largest.isfinite():
         raise ValueError("NVFP4 cannot hold NaN or infinity")

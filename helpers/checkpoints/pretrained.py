@@ -9,7 +9,7 @@ from transformers.utils import cached_file, logging
 
 
 def pretrained(name: str, **options: Any) -> Any:
-    """A causal language model from a folder or the hub, in evaluation mode."""
+    """Load a causal language model from a folder or the hub, in evaluation mode."""
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     options |= {"use_safetensors": True, "trust_remote_code": False}
@@ -17,7 +17,7 @@ def pretrained(name: str, **options: Any) -> Any:
 
 
 def tokenizer_of(name: str) -> Any:
-    """The tokenizer that goes with `pretrained(name)`.
+    """Load the tokenizer that goes with `pretrained(name)`.
 
     Many models borrow the class `GPT2Tokenizer`, which splits text by GPT-2's rule whatever their
     `tokenizer.json` says. They get their file's rule back. Any other class is left alone, since
@@ -35,6 +35,6 @@ def tokenizer_of(name: str) -> Any:
 
 
 def _saved_tokenizer(name: str) -> Tokenizer | None:
-    """What `tokenizer.json` describes. An older checkpoint has no such file."""
+    """Return what `tokenizer.json` describes. An older checkpoint has no such file."""
     path = cached_file(name, "tokenizer.json", _raise_exceptions_for_missing_entries=False)
     return Tokenizer.from_file(path) if path else None

@@ -1,18 +1,30 @@
-"""A safetensors checkpoint, in one file or many, read only as far as it is asked for."""
+"""A safetensors checkpoint: which files `from_pretrained` would read, and their tensors by name."""
 
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from torch import Tensor
 
-from helpers.checkpoints.files import read_json
+from helpers.checkpoints.files import GGUF, PICKLE, read_json
 from helpers.checkpoints.shards import Entry, may_hold, read_header
-from helpers.checkpoints.weight_files import INDEX, SINGLE, choose, read_index
 from helpers.runtime.errors import InputError
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTER = "adapter_model.safetensors"
+ANY_INDEX = re.compile(r".*\.safetensors\.index(\.\w+)?\.json")  # a variant's name comes last
+NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.safetensors")
+OTHER_KINDS = {
+    ".gguf": GGUF,
+    **dict.fromkeys([".bin", ".pt", ".pth", ".ckpt"], PICKLE),
+    **dict.fromkeys([".h5", ".msgpack", ".onnx"], "another framework's file, not safetensors"),
+}
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -33,7 +45,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self.is_folder = path.is_dir()
         self.folder = path if self.is_folder else path.parent
         self._headers: dict[str, dict[str, Entry]] = {}
-        files = choose(path, self.config) if self.is_folder else [path.name]
+        files = _files_to_read(path, self.config) if self.is_folder else [path.name]
         single_first = self.is_folder and files == [SINGLE]
         if single_first and self._indexes_single():
             files = [INDEX]
@@ -70,26 +82,34 @@ class Checkpoint(Mapping[str, Tensor]):
                 found |= self.header(shard)
         return found
 
+    @property
+    def path(self) -> Path:
+        """The folder or file that opens this checkpoint again."""
+        if self.is_folder:
+            return self.folder
+        return self.index or self.folder / self.shards[0]
+
     def header(self, shard: str) -> dict[str, Entry]:
+        """Return one shard's tensors, or raise `InputError` if it is absent or damaged."""
         if shard not in self._headers:
             self._headers[shard] = read_header(self.folder / shard)
         return self._headers[shard]
 
     def entry(self, name: str) -> Entry:
-        """A tensor's dtype, shape and place, without its values."""
+        """Return a tensor's dtype, shape and place, without its values."""
         return self.pick(self.entries, name)
 
-    def starting(self, starts: tuple[str, ...]) -> dict[str, Entry]:
-        """The part of `entries` whose names start in one of these ways, from fewer headers."""
+    def with_prefix(self, prefixes: tuple[str, ...]) -> dict[str, Entry]:
+        """Return the `entries` whose names have one of these prefixes, from fewer headers."""
         found: dict[str, Entry] = {}
         for shard in self.shards:
             with suppress(InputError):
-                if may_hold(self.folder / shard, starts):
-                    found |= {n: e for n, e in self.header(shard).items() if n.startswith(starts)}
+                if may_hold(self.folder / shard, prefixes):
+                    found |= {n: e for n, e in self.header(shard).items() if n.startswith(prefixes)}
         return found
 
     def pick(self, entries: Mapping[str, Entry], name: str) -> Entry:
-        """One of `entries`. If the index promises it and it is not there, the error says why."""
+        """Return one of `entries`. If the index lists it and it is absent, the error says why."""
         if shard := self.weight_map.get(name):
             self.header(shard)  # if it cannot be read, a stray copy elsewhere is no substitute
             if name not in entries:
@@ -98,7 +118,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return entries[name]
 
     def _indexes_single(self) -> bool:
-        """Whether the index describes model.safetensors, and so is no other set of weights."""
+        """Return whether the index describes model.safetensors, and not other weights."""
         with suppress(InputError):
             return SINGLE in read_index(self.folder / INDEX).values()
         return False
@@ -113,3 +133,75 @@ class Checkpoint(Mapping[str, Tensor]):
                         "index; name the file to read"
                     )
         return found
+
+
+def _files_to_read(folder: Path, config: Mapping[str, Any]) -> list[str]:
+    """Return an index, or else safetensors files, in the order that `from_pretrained` tries."""
+    if named := named_by(config, str(folder)):
+        return [named]
+    names = weight_files(folder)
+    usual = [name for name in (SINGLE, INDEX) if name in names]
+    if usual:
+        return [next((name for name in usual if (folder / name).is_file()), usual[0])]
+    indexes = [name for name in names if ANY_INDEX.fullmatch(name)]
+    loose = [name for name in names if name.endswith(".safetensors")]
+    if loose and (pickled := next((name for name in PICKLED if (folder / name).is_file()), None)):
+        raise InputError(
+            f"{folder}: from_pretrained would read {pickled}, {PICKLE}, "
+            f"or name {loose[0]} to read that instead"
+        )
+    if len(indexes) == 1:
+        return indexes
+    if loose:
+        return [name for name in loose if name != ADAPTER] or loose
+    hint = "; name one of the folders in snapshots/" if (folder / "snapshots").is_dir() else ""
+    raise InputError(f"{folder}: {why_none(names)}{hint}")
+
+
+def named_by(config: Mapping[str, Any], where: str) -> str | None:
+    """Return the file that the config names, which outranks every other."""
+    name = config.get("transformers_weights")
+    if name is None:
+        return None
+    setting = f"{where}: config.json's transformers_weights is {name!r}"
+    if not isinstance(name, str) or _leads_out(name):
+        raise InputError(f"{setting}, which is no file inside the folder")
+    if not name.endswith((".safetensors", ".safetensors.index.json")):
+        raise InputError(f"{setting}, {OTHER_KINDS.get(Path(name).suffix, 'not safetensors')}")
+    return str(PurePosixPath(name))
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Return the files that may hold or list weights, except hidden ones, such as macOS's."""
+    return sorted(filter(_is_weight_file, os.listdir(folder)))
+
+
+def why_none(names: Collection[str]) -> str:
+    """Return why files of these names are no checkpoint that can be read."""
+    for name in sorted(filter(_is_weight_file, names)):
+        if kind := OTHER_KINDS.get(Path(name).suffix.lower()):
+            return f"holds no safetensors file; {name} is {kind}"
+    return "holds no safetensors file"
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Return the file name of each tensor. No name may lead out of the index's folder."""
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(type(s) is str for s in weight_map.values()):
+        raise InputError(f"{path}: malformed index: it needs a weight_map of file names")
+    for shard in set(weight_map.values()):
+        if _leads_out(shard):
+            raise InputError(f"{path}: malformed index: {shard!r} is outside its folder")
+        if kind := OTHER_KINDS.get(Path(shard).suffix):
+            raise InputError(f"{path}: lists {shard}, which is {kind}")
+    return weight_map
+
+
+def _is_weight_file(name: str) -> bool:
+    if name.startswith((".", "training_args", "optimizer", "scheduler", "rng_state", "scaler")):
+        return False
+    return name.lower().endswith((".safetensors", *OTHER_KINDS)) or bool(ANY_INDEX.fullmatch(name))
+
+
+def _leads_out(name: str) -> bool:
+    return name.startswith("/") or ".." in PurePosixPath(name).parts or "\0" in name

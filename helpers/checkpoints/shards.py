@@ -1,7 +1,8 @@
 """One safetensors file: its header, and any tensor or part of one.
 
-The safetensors library maps whole files and reports most damage as one error. Reading the bytes
-here keeps memory at the size of what was asked for, and lets an error name its cause.
+The safetensors library has the last word on whether a file is valid, but reports most damage as one
+error, so the header is parsed here too. The bytes are read here because its `pread` backend (0.8)
+loads a whole tensor for any slice of it, and parses the header again each time that it is opened.
 """
 
 import json
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from jaxtyping import Shaped
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -47,16 +49,22 @@ class Entry(NamedTuple):
     end: int
     note: str = ""  # what the header's metadata says about it: torchao describes its packing there
 
-    def read(self) -> Tensor:
+    def read(self) -> Shaped[Tensor, "..."]:
+        """Return the whole tensor, on the CPU."""
+        return self.read_flat(0, math.prod(self.shape)).reshape(self.shape)
+
+    def read_flat(self, start: int, count: int) -> Shaped[Tensor, " values"]:
+        """Return up to `count` values of the flattened tensor, from index `start` on."""
         if self.dtype not in DTYPES:
             raise InputError(f"{self.path}: {self.name} has the unknown dtype {self.dtype}")
+        dtype = DTYPES[self.dtype]
         if self.start == self.end:
-            return torch.empty(self.shape, dtype=DTYPES[self.dtype], device="cpu")
-        values = torch.from_numpy(self.raw(0, self.end - self.start))
-        return values.view(DTYPES[self.dtype]).reshape(self.shape)
+            return torch.empty(0, dtype=dtype, device="cpu")
+        data = self.raw(start * dtype.itemsize, count * dtype.itemsize)
+        return torch.from_numpy(data).view(dtype)
 
     def raw(self, offset: int, size: int) -> NDArray[np.uint8]:
-        """Up to `size` of the tensor's bytes, from `offset` on."""
+        """Return up to `size` of the tensor's bytes, from `offset` on."""
         data = np.empty(min(size, self.end - self.start - offset), np.uint8)
         with open(self.path, "rb", buffering=0) as file:
             file.seek(self.start + offset)
@@ -69,7 +77,7 @@ class Entry(NamedTuple):
 
 
 def read_header(path: Path) -> dict[str, Entry]:
-    """The file's tensors by name, if safetensors would open it. No tensor is read."""
+    """Return the file's tensors by name, if safetensors would open it. No tensor is read."""
     with open_file(path) as file:
         size, lead = path.stat().st_size, file.read(9)
         length = int.from_bytes(lead[:8], "little")
@@ -103,17 +111,17 @@ def read_header(path: Path) -> dict[str, Entry]:
     if reached < size:
         raise InputError(f"{path}: has {size - reached:,} bytes after its last tensor")
     try:
-        with safe_open(path, "numpy"):
+        with safe_open(path, "numpy", backend="pread"):
             return entries
     except SafetensorError as error:
         raise InputError(f"{path}: safetensors refuses it: {error}") from error
 
 
-def may_hold(path: Path, starts: tuple[str, ...]) -> bool:
-    """False if no tensor's name starts in one of these ways. It spares parsing the header."""
+def may_hold(path: Path, prefixes: tuple[str, ...]) -> bool:
+    """Return False if no tensor's name has one of these prefixes, without parsing the header."""
     with open_file(path) as file:
         text = file.read(min(int.from_bytes(file.read(8), "little"), JSON_LIMIT))
-    spellings = [json.dumps(start, ensure_ascii=False)[:-1] for start in starts]
+    spellings = [json.dumps(prefix, ensure_ascii=False)[:-1] for prefix in prefixes]
     return any(one.encode(errors="replace") in text for one in (*spellings, "\\u", "\\/"))
 
 

@@ -1,8 +1,9 @@
-"""One module's weight from a checkpoint, decoded or still packed."""
+"""One module's weight from a checkpoint, dequantised or still packed."""
 
 import difflib
 import os
 import re
+from collections.abc import Mapping
 
 import torch
 from jaxtyping import Float32, Shaped
@@ -10,24 +11,28 @@ from torch import Tensor
 
 from helpers.checkpoints import fp4
 from helpers.checkpoints.adapters import adapter_of
-from helpers.checkpoints.declared import read_rules
-from helpers.checkpoints.formats import PLAIN, Stored, identify
-from helpers.checkpoints.layouts import packed_shape
-from helpers.checkpoints.modifiers import PRE_QUANT_SCALES, is_rotated, modifiers
-from helpers.checkpoints.reader import Checkpoint
-from helpers.checkpoints.roles import group_by_module
-from helpers.checkpoints.scales import bad_values
-from helpers.checkpoints.shards import Entry
-from helpers.checkpoints.tiles import untiled
-from helpers.checkpoints.weight_files import ADAPTER
+from helpers.checkpoints.formats import Stored, group_by_module, identify, packed_shape, untiled
+from helpers.checkpoints.quant_config import is_rotated, read_rules
+from helpers.checkpoints.reader import ADAPTER, Checkpoint
+from helpers.checkpoints.shards import PLAIN_DTYPES, Entry
+from helpers.checkpoints.values import bad_values
 from helpers.runtime.errors import InputError
 from helpers.runtime.text import some_of
+
+# AWQ and SmoothQuant multiply a layer's inputs by this, and divide its weight's columns.
+PRE_QUANT_SCALES = ("pre_quant_scale", "input_quantizer._pre_quant_scale")
+# What a module may hold that leaves the meaning of its weight alone.
+HARMLESS = re.compile(
+    r"(bias\w*|amax|weight_shape|tid2eid|act_per_tensor_scale|input_scale_ub"
+    r"|(input|output|\b[qkv]|prob_output)_(global_)?(scale|zero_point|min|max))$"
+)
+ABOUT_A_WEIGHT = re.compile(r"_?weight[_.]|.*lora_")
 
 
 def load_weight(
     checkpoint_dir: str | os.PathLike[str] | Checkpoint, module: str
 ) -> Float32[Tensor, "..."]:
-    """The weight of `module`, decoded to float32. Only that module's tensors are read.
+    """Return the weight of `module`, dequantised to float32. Only that module's tensors are read.
 
     It takes NVFP4, MXFP4, MXFP8, FP8 and plain weights, and keeps their axes in the stored order.
     AWQ's `pre_quant_scale` is folded in, and a LoRA adapter beside the weights is merged. Another
@@ -57,11 +62,11 @@ def find_module(checkpoint: Checkpoint, module: str) -> Stored:
 
 
 def _located(checkpoint: Checkpoint, module: str) -> tuple[Stored, dict[str, Entry]]:
-    """Return a module that can be decoded, and its other tensors that may act on its weight."""
-    starts = module.removesuffix("_weight"), "._".join(module.rsplit(".", 1))  # torchao adds "_"
-    entries = checkpoint.starting(starts)
-    promised = [name for name in checkpoint.weight_map if name.startswith(starts)]
-    names = group_by_module([*promised, *entries]).get(module)
+    """Return a module of a known format, and its other tensors that may act on its weight."""
+    prefixes = module.removesuffix("_weight"), "._".join(module.rsplit(".", 1))  # torchao adds "_"
+    entries = checkpoint.with_prefix(prefixes)
+    indexed = [name for name in checkpoint.weight_map if name.startswith(prefixes)]
+    names = group_by_module([*indexed, *entries]).get(module)
     if names is None:
         raise InputError(
             f"{checkpoint.folder}: has no module {module!r}{_hint(checkpoint, module)}"
@@ -72,7 +77,7 @@ def _located(checkpoint: Checkpoint, module: str) -> tuple[Stored, dict[str, Ent
     of_weight = {role: e for role, e in parts.items() if role in ("weight", "scale", "global")}
     for problem in stored.problems or bad_values(stored._replace(parts=of_weight)):
         raise InputError(f"{where}: {problem.message}")
-    quantised = stored.format not in PLAIN.values()
+    quantised = stored.format not in PLAIN_DTYPES.values()
     shifted = quantised and "zero_point" in parts and parts["zero_point"].read().float().any()
     if stored.format == "unknown" or shifted:
         found = (f"{e.name.removeprefix(f'{module}.')} is {e.dtype}" for e in parts.values())
@@ -83,10 +88,10 @@ def _located(checkpoint: Checkpoint, module: str) -> tuple[Stored, dict[str, Ent
         raise InputError(f"{where}: malformed transform_config: {error}") from error
     if rotated:
         raise InputError(f"{where}: transform_config rotates it, and that is not undone here")
-    for name in promised:
+    for name in indexed:
         if name.startswith(f"{module}.") and not name.endswith("bias"):
             checkpoint.pick(entries, name)  # raises if its shard is absent
-    return stored, modifiers(module, stored, entries)
+    return stored, _modifiers(module, stored, entries)
 
 
 def _refuse_modifiers(checkpoint: Checkpoint, module: str, extras: dict[str, Entry]) -> None:
@@ -120,8 +125,9 @@ def _hint(checkpoint: Checkpoint, module: str) -> str:
 
 
 def decoded(stored: Stored) -> Float32[Tensor, "..."]:
+    """Return the weight that a module's codes and scales stand for."""
     weight = stored.parts["weight"].read()
-    if stored.format in PLAIN.values():
+    if stored.format in PLAIN_DTYPES.values():
         return weight.float()
     if stored.format in ("nvfp4", "mxfp4"):
         codes = weight.view(torch.uint8).reshape(packed_shape(stored.parts["weight"]))
@@ -133,18 +139,21 @@ def decoded(stored: Stored) -> Float32[Tensor, "..."]:
 
 
 def as_nvfp4(stored: Stored) -> fp4.NVFP4:
-    """An NVFP4 matrix, still packed, with unswizzled scales and a global scale that multiplies."""
+    """Return a packed NVFP4 matrix, with unswizzled scales and a global scale that multiplies."""
     weight = stored.parts["weight"]
     if stored.format != "nvfp4":
         raise InputError(f"{weight.name} is {stored.format}, not nvfp4")
     if len(weight.shape) > 2:
         raise InputError(f"{weight.name} is a stack of {weight.shape[0]} matrices, not one")
-    scales, overall = _scales(stored).view(torch.float8_e4m3fn), _global_scale(stored).squeeze()
-    return fp4.NVFP4(weight.read().view(torch.uint8), scales, overall)
+    scales, global_scale = (
+        _scales(stored).view(torch.float8_e4m3fn),
+        _global_scale(stored).squeeze(),
+    )
+    return fp4.NVFP4(weight.read().view(torch.uint8), scales, global_scale)
 
 
 def scales_of(stored: Stored) -> Float32[Tensor, "..."]:
-    """The module's own scales as numbers. Bytes are E4M3 in NVFP4, and exponents elsewhere."""
+    """Return the module's scales as numbers. Bytes are E4M3 in NVFP4, and exponents elsewhere."""
     scales = _scales(stored)
     if scales.dtype == torch.uint8:
         nvfp4 = stored.format == "nvfp4"
@@ -164,7 +173,7 @@ def _scales(stored: Stored) -> Shaped[Tensor, "..."]:
 
 
 def multiplier(entry: Entry) -> Float32[Tensor, "..."]:
-    """A global or input scale, as a factor. compressed-tensors stores their reciprocals."""
+    """Return a global or input scale as a factor. compressed-tensors stores their reciprocals."""
     value = entry.read().float()
     return 1 / value if entry.name.endswith("_global_scale") else value
 
@@ -180,7 +189,9 @@ def _global_scale(stored: Stored) -> Float32[Tensor, "*stack #rows 1"]:
     return value.repeat_interleave(rows // 2, dim=-2) if value.shape[-2] == 2 else value
 
 
-def _scaled_fp8(weight: Tensor, stored: Stored) -> Float32[Tensor, "*stack rows columns"]:
+def _scaled_fp8(
+    weight: Shaped[Tensor, "*stack rows columns"], stored: Stored
+) -> Float32[Tensor, "*stack rows columns"]:
     values, scales = weight.float(), scales_of(stored)
     if scales.numel() == 1 or values.numel() == 0:
         return values.mul_(scales.sum())
@@ -190,3 +201,28 @@ def _scaled_fp8(weight: Tensor, stored: Stored) -> Float32[Tensor, "*stack rows 
     for block, start in enumerate(range(0, columns, width)):
         values[..., start : start + width] *= scales[..., block, None]
     return values
+
+
+def _modifiers(module: str, stored: Stored, entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Return the module's tensors, besides its codes and scales, that may act on its weight.
+
+    `entries` are the tensors whose names start as the module's does. The keys are the names' ends.
+    """
+    weight = stored.parts["weight"]
+    plain = stored.format in PLAIN_DTYPES.values()
+    # A plain weight's weight_scale is for quantising it later. A bare `scale` could be anything.
+    used = {e.name for e in stored.parts.values() if not (plain and e.name.endswith(".scale"))}
+    if weight.name.startswith(f"{module}."):
+        own = {n[len(module) + 1 :]: e for n, e in entries.items() if n.startswith(f"{module}.")}
+    else:  # a bare parameter's companions are named after it, and so may other parameters be
+        stem, others = f"{module.removesuffix('_weight')}_", group_by_module(entries).values()
+        used |= {name for parts in others for name in parts.values()}
+        own = {n[len(stem) :]: e for n, e in entries.items() if n.startswith(stem)}
+        own = {end: entry for end, entry in own.items() if "." not in end}
+    return {
+        end: entry
+        for end, entry in own.items()
+        if entry.name not in used
+        and not HARMLESS.search(end)
+        and (len(weight.shape) > 1 or ABOUT_A_WEIGHT.match(end))
+    }

@@ -33,6 +33,23 @@ def test_the_command_on_modelopts_deepseek_export(capsys):
     assert [report["modules"][f"{LAYER}.attn.wo_{x}"] for x in "ab"] == ["bf16", "nvfp4"]
 
 
+def test_the_command_prints_the_report_with_its_versions(capsys):
+    report = audit(MODELOPT_EXPORT)
+    main(["audit", str(MODELOPT_EXPORT), "--json"])
+    written = json.loads(capsys.readouterr().out)
+    documented = {
+        "modules",
+        "findings",
+        "tensors",
+        "other_tensors",
+        "unread_files",
+        "skipped",
+        "ok",
+    }
+    assert written == json.loads(report.to_json()) and written.keys() >= documented
+    assert f"versions: torch {written['versions']['torch']}" in str(report)
+
+
 def set_first(value):
     def change(scale):
         numbers = scale.float()

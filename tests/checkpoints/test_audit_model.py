@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from helpers import tiny_model
-from helpers.checkpoints import non_finite
+from helpers.checkpoints import values as stored_values
 from helpers.checkpoints.audit import audit
 from helpers.checkpoints.shards import DTYPES, Entry
 from helpers.cli import main
@@ -190,7 +190,7 @@ def test_non_finite_values_are_counted_as_torch_counts_them(written, monkeypatch
     values = values.view(DTYPES[dtype])
     values[-2:] = torch.tensor([torch.inf, -torch.inf]).to(DTYPES[dtype])
     sizes, raw = [], Entry.raw
-    monkeypatch.setattr(non_finite, "PIECE", 4096)
+    monkeypatch.setattr(stored_values, "PIECE", 4096)
     monkeypatch.setattr(Entry, "raw", lambda e, at, n: sizes.append(n) or raw(e, at, n))
     wide = values.double()
     result = audit(written({"bad": values, "good": values[wide.isfinite()]}))

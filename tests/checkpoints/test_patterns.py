@@ -8,8 +8,7 @@ import torch
 import transformers
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from helpers.checkpoints.declared import read_rules
-from helpers.checkpoints.patterns import WholeNames
+from helpers.checkpoints.quant_config import WholeNames, read_rules
 from helpers.checkpoints.reader import Checkpoint
 
 LINES = (Path(__file__).with_name("fixtures") / "patterns.jsonl").read_text().splitlines()

@@ -15,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from helpers import load_weight
 from helpers.checkpoints.audit import audit
-from helpers.checkpoints.hub import open_checkpoint
+from helpers.checkpoints.hub import is_hub_id, open_checkpoint
 from helpers.checkpoints.pretrained import pretrained, tokenizer_of
 from helpers.checkpoints.reader import INDEX, SINGLE, Checkpoint
 from helpers.cli import main
@@ -226,6 +226,20 @@ def test_a_repository_of_other_files_is_named(hub, files, cause):
         (hub / name).write_text("{}")
     with pytest.raises(InputError, match=cause):
         open_checkpoint("team/model", bool)
+
+
+def test_a_failed_listing_of_the_repository_is_quoted(hub, monkeypatch):
+    def refuse(_):
+        raise TimeoutError("too slow")
+
+    monkeypatch.setattr("huggingface_hub.list_repo_files", refuse)
+    with pytest.raises(InputError, match=r"no config\.json; could not list its files: .*too slow"):
+        open_checkpoint("team/model", bool)
+
+
+@pytest.mark.parametrize("name", ["./team/model", "a/b/c", "team/.model", "team/", "a b", ""])
+def test_a_path_is_no_hub_id(name):
+    assert not is_hub_id(name) and is_hub_id("gpt2") and is_hub_id("Team-1/model_v0.5")
 
 
 @pytest.mark.parametrize("load", [lambda n: open_checkpoint(n, bool), pretrained, tokenizer_of])

@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 from helpers import check_precision, tiny_model
 from helpers.checkpoints.pretrained import pretrained
 from helpers.checkpoints.shards import Entry
-from helpers.checks.precision import counterparts, losses
+from helpers.checks.precision import losses, matching
 from helpers.runtime.errors import InputError
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -65,7 +65,7 @@ def test_a_sound_loading_is_covered_whole_with_stacked_experts_and_tied_weights(
 def test_a_loader_that_rounds_a_renamed_buffer_is_caught(saved):
     model = pretrained(saved["minimax_m2"], dtype=BF16)
     biases = {n: b for n, b in model.named_buffers() if "e_score" in n}
-    for name in biases:  # so that the fault stays planted in a release that mends the loader
+    for name in biases:  # so that the bug stays planted in a release that fixes the loader
         model.get_submodule(name.rpartition(".")[0]).bfloat16()
     report = check_precision(model)
     assert report.findings == {"narrowed"} and set(report.losses) == set(biases)
@@ -91,14 +91,27 @@ def test_a_buffer_that_cannot_be_built_again_is_not_passed(saved, monkeypatch):
     assert set(check_precision(model.bfloat16()).losses) == ROPE
 
 
+def test_an_initialiser_or_a_constructor_that_raises_is_quoted(saved, monkeypatch):
+    def broken(*_):
+        raise KeyError("rope_theta")
+
+    model = pretrained(saved["gemma2"], dtype=BF16)
+    monkeypatch.setattr(type(model.model), "_init_weights", broken)
+    report = check_precision(model)
+    assert report.notes == ("could not run the model's initialiser: KeyError: 'rope_theta'",)
+    assert set(report.uncompared) >= ROPE and "narrowed" in report.incomplete
+    monkeypatch.setattr(type(model), "__init__", broken)
+    assert "could not build the model again from its config: KeyError" in str(
+        check_precision(model)
+    )
+
+
 def test_one_expert_in_a_stack_is_seen_and_experts_are_read_one_at_a_time(saved, monkeypatch):
     model = pretrained(saved["minimax_m2"], dtype=torch.float32)
     stack = model.model.layers[1].mlp.experts.gate_up_proj
     stack.data[-1, -1, -1] += 1
-    sizes, pieces = [], counterparts.in_pieces
-    monkeypatch.setattr(
-        counterparts, "in_pieces", lambda a, b: sizes.append(len(a)) or pieces(a, b)
-    )
+    sizes, pieces = [], matching.in_pieces
+    monkeypatch.setattr(matching, "in_pieces", lambda a, b: sizes.append(len(a)) or pieces(a, b))
     (loss,) = check_precision(model).losses.values()
     assert (loss.name, loss.kind) == ("model.layers.1.mlp.experts.gate_up_proj", "different")
     assert loss.changed == 1 and set(sizes) == {1}
@@ -151,6 +164,7 @@ def test_a_cast_on_purpose_gives_a_short_report_worst_first(tmp_path):
     loaded = pretrained(tmp_path, dtype=BF16)
     report = check_precision(loaded)
     assert set(report.losses) == dict(loaded.named_parameters()).keys()
+    assert ".losses also has 16 float32 -> bfloat16" in str(report)
     assert len(str(report).splitlines()) < 10 and "model.norm.weight" in str(report).splitlines()[2]
     allowed = check_precision(loaded, tolerance=0.05)
     assert [loss.name for loss in allowed.evidence["narrowed"]] == ["model.norm.weight"]
@@ -170,6 +184,15 @@ def test_wrappers_adapters_and_a_model_without_its_head(saved):
     assert not report.unverified
     headless = check_precision(AutoModel.from_pretrained(saved["glm4_moe"], dtype=BF16))
     assert headless.ok and not headless.uncompared and headless.unused == ("lm_head.weight",)
+
+
+def test_a_model_inside_a_wrapper_with_tensors_of_its_own(saved):
+    wrapper = nn.ModuleDict({"policy": pretrained(saved["gemma2"], dtype=BF16)})
+    wrapper["value_head"] = nn.Linear(2, 1, bias=False)
+    report = check_precision(wrapper)
+    assert report.ok and list(report.uncompared) == ["value_head.weight"]
+    wrapper["policy"].model.layers[0].mlp = Holder(torch.ones(4, 4, dtype=torch.int8), "buffer")
+    assert check_precision(wrapper).losses["model.layers.0.mlp.up_proj.weight"].kind == "quantised"
 
 
 def test_offloaded_tensors_are_read_and_stay_offloaded(saved, tmp_path):
@@ -320,6 +343,21 @@ def test_the_dtypes_that_a_tensor_went_through_are_named(check, stored, route, k
     assert (loss.kind, loss.route) == (kind, " -> ".join(map(losses.dtype_name, [stored, *route])))
 
 
+@pytest.mark.parametrize("factor", [1, 1.005, 1.03])
+def test_no_tolerance_excuses_a_scale_bug_in_a_bfloat16_weight(check, factor):
+    source = noise(64, 64)
+    report = check(source, (source * factor).bfloat16(), tolerance=0.5)
+    assert report.findings == {"rounding" if factor == 1 else "different"}
+    assert report.ok == (factor == 1) and not report.incomplete
+
+
+def test_the_tolerance_is_a_share_of_the_spread(check):
+    source = noise(4096)
+    error = check(source, source.bfloat16()).losses["w"].error
+    assert check(source, source.bfloat16(), tolerance=1.01 * error).ok
+    assert not check(source, source.bfloat16(), tolerance=0.99 * error).ok
+
+
 def test_float16_loses_range_where_bfloat16_loses_digits(check):
     source = torch.tensor([1.0, 1e-9, 1e5, -torch.inf, torch.nan]).bfloat16()
     loss = check(source, source.half(), tolerance=100).losses["w"]
@@ -336,7 +374,7 @@ def test_pieces_give_the_figures_of_the_whole_and_bound_each_read(check, monkeyp
     source = (noise(1000) + torch.arange(1000) / 100).bfloat16().float()
     source[-3:] += 1e-3
     sizes, raw = [], Entry.raw
-    monkeypatch.setattr(counterparts, "PIECE", 64)
+    monkeypatch.setattr(matching, "PIECE", 64)
     monkeypatch.setattr(Entry, "raw", lambda e, at, size: sizes.append(size) or raw(e, at, size))
     loss = check(source, source.bfloat16()).losses["w"]
     error = (source.bfloat16().float() - source).square().mean().sqrt() / source.std(correction=0)

@@ -7,31 +7,48 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import torch
+from jaxtyping import Shaped
 from torch import Tensor, nn
 
-from helpers.checkpoints.hub import open_checkpoint
+from helpers.checkpoints.hub import open_checkpoint, origins_of
 from helpers.checkpoints.reader import Checkpoint
 from helpers.checkpoints.shards import DTYPES, Entry
-from helpers.checks.precision.counterparts import Source, alike_at_the_start, by_name, by_value
-from helpers.checks.precision.held import Held, held_by, library_model
-from helpers.checks.precision.loaded_from import Origins, location, origins_of
-from helpers.checks.precision.losses import LostPrecision, can_hold, in_pieces, measure
-from helpers.checks.precision.precision_report import MEANINGS, PrecisionReport
-from helpers.checks.precision.replaced import is_codes, replaced
-from helpers.numerics.tensors import dtype_name
+from helpers.checks.precision.losses import (
+    MEANINGS,
+    LostPrecision,
+    PrecisionReport,
+    can_hold,
+    in_pieces,
+    measure,
+)
+from helpers.checks.precision.matching import (
+    Replaced,
+    Source,
+    count_alike,
+    find_replaced,
+    match,
+    unused_entries,
+)
+from helpers.checks.precision.model_tensors import Held, Unwrapped, computed_buffers, is_wide_float
+from helpers.numerics.report import ReportBuilder, noting_failure
+from helpers.numerics.tensors import dtype_name, is_inexact
 from helpers.runtime.errors import InputError
 from helpers.runtime.text import counted, in_short, some_of
 
-# Gaps that leave nothing of the checkpoint unverified: a new tensor, or one that no file holds.
+# Skips that leave nothing of the checkpoint unverified: a new tensor, or one that no file holds.
 NEVER_LOADED = ("not-in-checkpoint", "computed")
-Rename = Callable[[str], str] | None
 
 
-class _SkipError(Exception):
-    """Its arguments are the name of a kind of gap, and why this tensor falls in it."""
+class Uncompared(NamedTuple):
+    """Why one tensor was not compared. `kind` is its name in the report's `skipped`."""
+
+    kind: str
+    reason: str
+
+
+Outcome = LostPrecision | Uncompared | None  # None: every value is right
 
 
 def check_precision(
@@ -46,7 +63,7 @@ def check_precision(
     """Compare the values of every parameter and buffer with those that they were loaded from.
 
     A non-persistent buffer is in no checkpoint, so it is compared with what the model's own code
-    makes. The model is neither run nor changed.
+    computes. The model is neither run nor changed.
 
     Args:
         model: Any module, on any device. It may be compiled, parallel, offloaded or adapted.
@@ -63,45 +80,42 @@ def check_precision(
         InputError: If the checkpoint cannot be read, none of its tensors can be compared, or it
             is not clear which checkpoint was loaded.
     """
-    for given in (model, model if fresh is None else fresh):
-        if not isinstance(given, nn.Module):
-            raise TypeError(f"expected a torch.nn.Module, and got a {type(given).__name__}")
+    for module in (model, model if fresh is None else fresh):
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"expected a torch.nn.Module, and got a {type(module).__name__}")
     if not 0 <= tolerance < math.inf:
         raise InputError(f"tolerance must be a finite number from 0 up, and is {tolerance}")
-    inner, patterns = library_model(model), [ignore] if isinstance(ignore, str) else ignore
+    unwrapped, patterns = Unwrapped(model), [ignore] if isinstance(ignore, str) else ignore
 
     def against(one: Checkpoint) -> PrecisionReport:
-        return _compared(model, _entries(one, rename), tolerance, patterns, fresh)
+        return _compare(unwrapped, _entries(one, rename), tolerance, patterns, fresh)
 
     if isinstance(checkpoint, Checkpoint):
         return against(checkpoint)
     if checkpoint is not None:
         source = os.fspath(checkpoint)
-        if source != getattr(inner, "name_or_path", None) or Path(source).expanduser().exists():
+        its_own = source == getattr(unwrapped.pretrained, "name_or_path", None)
+        if not its_own or Path(source).expanduser().exists():
             return against(open_checkpoint(source, lambda _: True))
-    origins = origins_of(inner)
-    if len(origins.candidates) == 1 and origins.certain:
-        return against(origins.candidates[0])
-    closest = _closest(origins.candidates, model, rename)
-    return _agreed({location(one): against(one) for one in closest}, origins)
+    candidates, certain = origins_of(unwrapped.pretrained)
+    if len(candidates) == 1 and certain:
+        return against(candidates[0])
+    scores = [count_alike(_entries(one, rename), unwrapped) for one in candidates]
+    closest = [one for one, score in zip(candidates, scores, strict=True) if score == max(scores)]
+    return _best_fit({one.path: against(one) for one in closest}, certain)
 
 
-def _closest(candidates: list[Checkpoint], model: nn.Module, rename: Rename) -> list[Checkpoint]:
-    """Return the checkpoints in which most tensors start as the model's do."""
-    inner, held = library_model(model), held_by(model)
-    scores = [
-        alike_at_the_start(by_name(_entries(one, rename), held, inner), held) for one in candidates
-    ]
-    return [one for one, score in zip(candidates, scores, strict=True) if score == max(scores)]
+def _best_fit(reports: Mapping[Path, PrecisionReport], certain: bool) -> PrecisionReport:
+    """Return the report on the checkpoint that fits best, unless the verdict rests on a guess.
 
-
-def _agreed(reports: Mapping[Path, PrecisionReport], origins: Origins) -> PrecisionReport:
-    """Return the verdict, if it does not depend on a guess at which checkpoint was loaded."""
+    Args:
+        certain: Whether the model is known to come from one of these checkpoints.
+    """
     advice = "pass the folder or file that it was loaded from"
     unlike = {path: len(report.evidence.get("different", ())) for path, report in reports.items()}
     fitting = [path for path in reports if unlike[path] == min(unlike.values())]
     path, report = fitting[0], reports[fitting[0]]
-    if unlike[path] and not origins.certain:
+    if unlike[path] and not certain:
         raise InputError(
             f"the model has other values than {path} in {counted(unlike[path], 'tensor')}, and "
             f"does not record its revision, cache_dir, subfolder or variant; {advice}"
@@ -114,88 +128,99 @@ def _agreed(reports: Mapping[Path, PrecisionReport], origins: Origins) -> Precis
     return replace(report, notes=(*report.notes, f"compared with {path}, which fits the model"))
 
 
-def _compared(
-    model: nn.Module,
+def _compare(
+    model: Unwrapped,
     entries: Mapping[str, Entry],
     tolerance: float,
     patterns: Collection[str],
     fresh: nn.Module | None,
 ) -> PrecisionReport:
-    inner, held = library_model(model), held_by(model)
-    sources, notes = _paired(entries, held, inner)
-    made = _computed(inner, fresh, held, notes)
-    found = {id(held[name].tensor) for name in sources}
-    used = {entry.name for source in sources.values() for entry in source.all}
-    spare = {key: entry for key, entry in entries.items() if entry.name not in used}
-    strangers = {
-        name: one
-        for name, one in held.items()
-        if id(one.tensor) not in found and (one.persistent or is_codes(one.tensor))
+    """Return the report on a model against one checkpoint."""
+    builder: ReportBuilder[tuple[LostPrecision, ...]] = ReportBuilder()
+    tensors, sources = model.tensors, match(entries, model, builder.notes)
+    computed = _computed(model, fresh, builder.notes)
+    unused = unused_entries(entries, sources)
+    found = {id(tensors[name].tensor) for name in sources}  # a tied tensor needs only one source
+    unmatched = {
+        name: held
+        for name, held in tensors.items()
+        if id(held.tensor) not in found and (held.persistent or held.is_codes)
     }
-    new = {n: one for n, one in strangers.items() if not any(fnmatchcase(n, p) for p in patterns)}
-    gone = replaced(spare, new, held.keys() - strangers.keys(), model, inner)
-    ignored = _ignored([*held, *gone], patterns)
+    new = {n: held for n, held in unmatched.items() if not any(fnmatchcase(n, p) for p in patterns)}
+    replaced = find_replaced(unused, new, tensors.keys() - unmatched.keys(), model)
+    ignored = _ignored([*tensors, *replaced], patterns)
 
-    results: dict[str, LostPrecision | None] = {}
-    gaps: dict[str, _SkipError] = {}
-    for name, one in held.items():
-        if name in ignored or (name not in sources and id(one.tensor) in found):  # or it is tied
+    outcomes: dict[str, Outcome] = {}
+    buffers = 0  # that were compared with the model's own code
+    for name, held in tensors.items():
+        if name in ignored or (name not in sources and id(held.tensor) in found):
             continue
-        try:
-            if name in sources:
-                results[name] = _against_checkpoint(name, one, sources[name])
-            elif name in strangers and is_codes(one.tensor) and name not in made:
-                raise _SkipError("replaced", "it holds quantised codes of an unknown tensor")
-            elif one.persistent:
-                raise _SkipError("not-in-checkpoint", "no tensor there has its name or values")
-            elif one.tensor.is_floating_point() or one.tensor.is_complex() or name in made:
-                results[name] = _against_code(name, one, made.get(name))
-        except _SkipError as gap:
-            gaps[name] = gap
-    stored = [name for name in results if name in sources]
-    buffers, unused = len(results) - len(stored), tuple(entry.name for entry in spare.values())
-    for name, (entry, codes) in gone.items():
-        if name in ignored:
-            continue
-        if codes is None:
-            gaps[name] = _SkipError("replaced", "the model holds it in some other form")
-        else:
-            route = dtype_name(DTYPES[entry.dtype]), dtype_name(codes.dtype)
-            results[name] = LostPrecision(name, "quantised", *route, math.prod(entry.shape))
-    if len(results) == buffers:
-        why = "; ".join(_reasons(gaps).values()) or "the model has none, or all are ignored"
+        if name in sources:
+            outcomes[name] = _against_checkpoint(name, held, sources[name])
+        elif held.is_codes and name not in computed:
+            outcomes[name] = Uncompared("replaced", "it holds quantised codes of an unknown tensor")
+        elif held.persistent:
+            reason = "no tensor there has its name or values"
+            outcomes[name] = Uncompared("not-in-checkpoint", reason)
+        elif is_inexact(held.tensor.dtype) or name in computed:
+            outcomes[name] = _against_code(name, held, computed.get(name))
+            buffers += not isinstance(outcomes[name], Uncompared)
+    loaded = [n for n, one in outcomes.items() if n in sources and not isinstance(one, Uncompared)]
+    outcomes |= {n: _of_replaced(n, one) for n, one in replaced.items() if n not in ignored}
+    skipped = {name: one for name, one in outcomes.items() if isinstance(one, Uncompared)}
+    if len(outcomes) <= len(skipped) + buffers:
+        why = "; ".join(_reasons(skipped).values()) or "the model has none, or all are ignored"
         raise InputError(
             f"no tensor could be compared with the checkpoint: {why}. "
             f"The checkpoint has {some_of(entries) or 'no tensors'}"
         )
 
-    exact = [n for n in stored if results[n] is None and _is_narrower(held[n], sources[n])]
+    unused_names = tuple(entry.name for entry in unused.values())
+    exact = [n for n in loaded if outcomes[n] is None and _is_narrower(tensors[n], sources[n])]
     for names, what in [
         (exact, "in a narrower dtype that lost nothing"),
-        (unused, "of the checkpoint not found in the model"),
+        (unused_names, "of the checkpoint not found in the model"),
         (ignored, "ignored, as asked"),
     ]:
-        notes += [f"{counted(len(names), 'tensor')} {what}: {some_of(names, 2)}"] * bool(names)
-    values = counted(sum(held[name].tensor.numel() for name in stored), "value")
-    covered = f"{counted(len(stored), 'tensor')} ({values}) against the checkpoint"
+        if names:
+            builder.notes.append(f"{counted(len(names), 'tensor')} {what}: {some_of(names, 2)}")
+    values = counted(sum(tensors[name].tensor.numel() for name in loaded), "value")
+    covered = f"{counted(len(loaded), 'tensor')} ({values}) against the checkpoint"
     if buffers:
         covered += f", and {counted(buffers, 'buffer')} against the model's own code"
-    losses = _ranked([loss for loss in results.values() if loss], tolerance)
-    kinds = {kind: tuple(one for one in losses if one.kind == kind) for kind in MEANINGS}
-    return PrecisionReport(
-        {kind: group for kind, group in kinds.items() if group},
-        _reasons(gaps),
-        covered,
-        tuple(notes),
+    return _report(builder, outcomes, tolerance, covered, unused_names)
+
+
+def _report(
+    builder: ReportBuilder[tuple[LostPrecision, ...]],
+    outcomes: Mapping[str, Outcome],
+    tolerance: float,
+    covered: str,
+    unused: tuple[str, ...],
+) -> PrecisionReport:
+    """Group the tensors' outcomes into findings, worst first, and skips."""
+    losses = [_excused(x, tolerance) for x in outcomes.values() if isinstance(x, LostPrecision)]
+    losses.sort(key=lambda loss: -(loss.error or 0))
+    for kind in MEANINGS:
+        with builder.experiment(kind):
+            builder.add(tuple(loss for loss in losses if loss.kind == kind) or None, kind)
+    skipped = {name: one for name, one in outcomes.items() if isinstance(one, Uncompared)}
+    for kind, reason in _reasons(skipped).items():
+        builder.skip([kind], reason)
+    return builder.build(
+        PrecisionReport,
+        covered=covered,
+        incomplete=MEANINGS if skipped else (),  # any finding could be in a skipped tensor
         losses={loss.name: loss for loss in losses},
-        intact=tuple(name for name, loss in results.items() if loss is None),
-        uncompared={name: gap.args[1] for name, gap in gaps.items()},
+        intact=tuple(name for name, one in outcomes.items() if one is None),
+        uncompared={name: one.reason for name, one in skipped.items()},
         unused=unused,
-        unverified=tuple(name for name, gap in gaps.items() if gap.args[0] not in NEVER_LOADED),
+        unverified=tuple(name for name, one in skipped.items() if one.kind not in NEVER_LOADED),
     )
 
 
-def _entries(checkpoint: Checkpoint, rename: Rename) -> dict[str, Entry]:
+def _entries(checkpoint: Checkpoint, rename: Callable[[str], str] | None) -> dict[str, Entry]:
+    """Return every stored tensor, by the name that `rename` gives it."""
     entries: dict[str, Entry] = {}
     for key in checkpoint:
         entry = checkpoint.entry(key)  # raises for an absent or damaged shard
@@ -204,131 +229,105 @@ def _entries(checkpoint: Checkpoint, rename: Rename) -> dict[str, Entry]:
     return entries
 
 
-def _ignored(held: Collection[str], patterns: Collection[str]) -> dict[str, None]:
-    names: dict[str, None] = {}
+def _ignored(names: Collection[str], patterns: Collection[str]) -> Collection[str]:
+    """Return the names that match a pattern. A pattern that matches none is an error."""
+    ignored: dict[str, None] = {}
     for pattern in patterns:
-        if not (matches := [name for name in held if fnmatchcase(name, pattern)]):
-            raise InputError(f"ignore: {pattern!r} matches none of {some_of(held)}")
-        names |= dict.fromkeys(matches)
-    return names
-
-
-def _paired(
-    entries: Mapping[str, Entry], held: Mapping[str, Held], inner: Any
-) -> tuple[dict[str, Source], list[str]]:
-    # A loader passes over an old checkpoint's copy of a buffer that is now computed.
-    sources = by_name(entries, {name: one for name, one in held.items() if one.persistent}, inner)
-    used = {entry.name for source in sources.values() for entry in source.all}
-    found = {id(held[name].tensor) for name in sources}
-    left = {
-        id(one.tensor): name
-        for name, one in reversed(list(held.items()))
-        if id(one.tensor) not in found and one.persistent and one.has_values and _is_plain(one)
-    }
-    spare = [entry for entry in entries.values() if entry.name not in used]
-    guessed = by_value(spare, {name: held[name] for name in left.values()})
-    pairs = some_of((f"{name} is {guessed[name].all[0].name}" for name in sorted(guessed)), 2)
-    note = f"{counted(len(guessed), 'tensor')} paired by shape and values: {pairs}"
-    return sources | guessed, [note] * bool(guessed)
+        if not (matches := [name for name in names if fnmatchcase(name, pattern)]):
+            raise InputError(f"ignore: {pattern!r} matches none of {some_of(names)}")
+        ignored |= dict.fromkeys(matches)
+    return ignored
 
 
 def _computed(
-    inner: Any, fresh: nn.Module | None, held: Mapping[str, Held], notes: list[str]
-) -> dict[str, Tensor]:
+    model: Unwrapped, fresh: nn.Module | None, notes: list[str]
+) -> dict[str, Shaped[Tensor, "..."]]:
+    """Return the non-persistent buffers of `fresh`, or of a transformers model built again."""
     if fresh is not None:
-        return {name: one.tensor for name, one in held_by(fresh).items() if not one.persistent}
-    if inner is None or all(one.persistent for one in held.values()):
-        return {}
-    from helpers.checks.precision.computed import computed_buffers
-
-    try:
-        return computed_buffers(inner)
-    except Exception as error:  # a model's constructor can raise anything
-        notes.append(f"the model could not be built again from its config: {in_short(error)}")
-        return {}
+        return Unwrapped(fresh).non_persistent()
+    if model.pretrained is not None and model.non_persistent():
+        with noting_failure(notes, "build the model again from its config"):
+            return computed_buffers(model.pretrained, notes)
+    return {}
 
 
-def _against_checkpoint(name: str, one: Held, source: Source) -> LostPrecision | None:
-    entry, tensor = source.all[0], one.tensor
+def _against_checkpoint(name: str, held: Held, source: Source) -> Outcome:
+    """Compare one tensor with the stored tensors that it was loaded from."""
+    tensor = held.tensor
     if hasattr(tensor, "placements"):
-        raise _SkipError("sharded", "this process holds only a part of it")
-    if any(each.dtype not in DTYPES for each in source.all):
-        raise _SkipError("packed", "the checkpoint's dtype is unknown")
-    stored = DTYPES[entry.dtype]
-    if not one.has_values:
-        raise _SkipError("no-values", "it is on the meta device")
-    if _is_wide(stored) and not _is_plain(one):
-        plain = type(tensor) in (Tensor, nn.Parameter)
-        form = dtype_name(tensor.dtype) if plain else type(tensor).__name__
-        if not (plain and tensor.is_floating_point()) or _differs(name, one, source):
-            return LostPrecision(name, "quantised", dtype_name(stored), form, tensor.numel())
-    unpacked = stored.itemsize == 1 and stored != tensor.dtype
-    if unpacked and (source.converter or _differs(name, one, source)):
-        raise _SkipError("packed", "it was unpacked from a quantised tensor")
-    return _measured(name, one, source)
+        return Uncompared("sharded", "this process holds only a part of it")
+    if any(entry.dtype not in DTYPES for entry in source.all):
+        return Uncompared("packed", "the checkpoint's dtype is unknown")
+    if not held.has_values:
+        return Uncompared("no-values", "it is on the meta device")
+    stored = DTYPES[source.all[0].dtype]
+    ordinary = type(tensor) in (Tensor, nn.Parameter)
+    if is_wide_float(stored) and not held.is_plain:
+        form = dtype_name(tensor.dtype) if ordinary else type(tensor).__name__
+        quantised = LostPrecision(name, "quantised", dtype_name(stored), form, tensor.numel())
+        if ordinary and tensor.is_floating_point():  # FP8, which may have been merely cast
+            return _measured(name, held, source, if_different=quantised)
+        return quantised
+    if stored.itemsize == 1 and stored != tensor.dtype:
+        unpacked = Uncompared("packed", "it was unpacked from a quantised tensor")
+        if source.converter:
+            return unpacked
+        return _measured(name, held, source, if_different=unpacked)
+    return _measured(name, held, source)
 
 
-def _differs(name: str, one: Held, source: Source) -> bool:
-    """Whether values were scaled on their way to or from 8 bits, and not merely cast."""
-    loss = _measured(name, one, source)
-    return loss is not None and loss.kind == "different"
-
-
-def _measured(name: str, one: Held, source: Source) -> LostPrecision | None:
+def _measured(name: str, held: Held, source: Source, if_different: Outcome = None) -> Outcome:
+    """Compare the values. `if_different` is the outcome where no cast explains them."""
     try:
-        values = one.read()
-        return measure(name, lambda: source.pieces(name, values))
+        values = held.read()
+        loss = measure(name, lambda: source.pieces(name, values))
     except InputError:
         raise
     except Exception as error:  # from a converter, an offloading hook or a subclass of Tensor
-        raise _SkipError("not-comparable", in_short(error)) from error
+        return Uncompared("not-comparable", in_short(error))
+    if if_different is not None and loss is not None and loss.kind == "different":
+        return if_different
+    return loss
 
 
-def _against_code(name: str, one: Held, made: Tensor | None) -> LostPrecision | None:
-    tensor, dtype = one.tensor, dtype_name(one.tensor.dtype)
-    if made is None:
-        raise _SkipError("computed", f"it is {dtype} and in no checkpoint; pass fresh=")
-    if one.has_values and not made.is_meta and made.shape == tensor.shape:
-        loss = measure(name, lambda: in_pieces(made, one.read()), computed=True)
+def _against_code(name: str, held: Held, expected: Shaped[Tensor, "..."] | None) -> Outcome:
+    """Compare a non-persistent buffer with what the model's code computes, or else its dtype."""
+    tensor, dtype = held.tensor, dtype_name(held.tensor.dtype)
+    if expected is None:
+        return Uncompared("computed", f"it is {dtype} and in no checkpoint; pass fresh=")
+    if held.has_values and not expected.is_meta and expected.shape == tensor.shape:
+        loss = measure(name, lambda: in_pieces(expected, held.read()), computed=True)
         if loss is None or loss.kind != "different":
             return loss
-    if not can_hold(tensor.dtype, made.dtype):
-        source = dtype_name(made.dtype)
+    if not can_hold(tensor.dtype, expected.dtype):
+        source = dtype_name(expected.dtype)
         return LostPrecision(name, "narrowed", source, dtype, tensor.numel(), computed=True)
-    raise _SkipError(
-        "computed", "its dtype is right, but building it again does not give its values"
-    )
+    reason = "its dtype is right, but building it again does not give its values"
+    return Uncompared("computed", reason)
 
 
-def _is_wide(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize > 1
+def _of_replaced(name: str, replaced: Replaced) -> Outcome:
+    entry, codes = replaced
+    if codes is None:
+        return Uncompared("replaced", "the model holds it in some other form")
+    route = dtype_name(DTYPES[entry.dtype]), dtype_name(codes)
+    return LostPrecision(name, "quantised", *route, math.prod(entry.shape))
 
 
-def _is_plain(one: Held) -> bool:
-    """Not codes, nor a subclass such as torchao's or bitsandbytes', which hides its codes."""
-    hides = hasattr(one.tensor, "__tensor_flatten__") or getattr(one.tensor, "quant_state", None)
-    return (_is_wide(one.tensor.dtype) or one.tensor.is_complex()) and not hides
+def _is_narrower(held: Held, source: Source) -> bool:
+    return not can_hold(held.tensor.dtype, DTYPES[source.all[0].dtype])
 
 
-def _is_narrower(one: Held, source: Source) -> bool:
-    return not can_hold(one.tensor.dtype, DTYPES[source.all[0].dtype])
+def _excused(loss: LostPrecision, tolerance: float) -> LostPrecision:
+    """Return the loss as `rounding`, if it is that of a cast and the user allows its error."""
+    rounded = loss.kind in ("narrowed", "widened") and not loss.computed
+    small = loss.error is not None and tolerance > 0 and loss.error <= tolerance
+    return replace(loss, kind="rounding") if rounded and small else loss
 
 
-def _ranked(losses: list[LostPrecision], tolerance: float) -> list[LostPrecision]:
-    def judged(loss: LostPrecision) -> LostPrecision:
-        rounded = loss.kind in ("narrowed", "widened") and not loss.computed
-        small = loss.error is not None and tolerance > 0 and loss.error <= tolerance
-        return replace(loss, kind="rounding") if rounded and small else loss
-
-    return sorted(map(judged, losses), key=lambda loss: -(loss.error or 0))
-
-
-def _reasons(gaps: Mapping[str, _SkipError]) -> dict[str, str]:
+def _reasons(skipped: Mapping[str, Uncompared]) -> dict[str, str]:
+    """Return, for each kind of skip, its first tensor with the reason, and how many follow."""
     groups = defaultdict(list)
-    for name, gap in gaps.items():
-        groups[gap.args[0]].append(name)
-    return {
-        kind: f"{names[0]} ({gaps[names[0]].args[1]})"
-        + f" and {len(names) - 1:,} more" * (len(names) > 1)
-        for kind, names in groups.items()
-    }
+    for name, (kind, reason) in skipped.items():
+        groups[kind].append(f"{name} ({reason})")
+    return {kind: some_of(group, 1) for kind, group in groups.items()}

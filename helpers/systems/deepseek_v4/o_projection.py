@@ -14,9 +14,8 @@ from torch import Tensor
 from transformers import DeepseekV4Config
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4RotaryEmbedding
 
-from helpers.checkpoints.formats import Stored
+from helpers.checkpoints.formats import Stored, group_by_module
 from helpers.checkpoints.reader import Checkpoint
-from helpers.checkpoints.roles import group_by_module
 from helpers.checkpoints.weights import as_nvfp4, decoded, find_module, scales_of
 from helpers.runtime.errors import InputError
 from helpers.systems.deepseek_v4 import fp8

@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from helpers.checkpoints.safe_pickle import Refused, load_allowing
+from helpers.checkpoints.files import Refused, load_allowing
 from helpers.runtime.errors import InputError
 
 

@@ -1,16 +1,17 @@
-"""Check the values of a module's scales, a piece at a time and without decoding them."""
+"""Find bad scales, NaN and infinity in stored tensors, from their bits and a piece at a time."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from helpers.checkpoints.formats import PLAIN, Problem, Stored
-from helpers.checkpoints.shards import Entry
-from helpers.checkpoints.tiles import untiled
+from helpers.checkpoints.formats import Problem, Stored, untiled
+from helpers.checkpoints.shards import PLAIN_DTYPES, Entry
+from helpers.runtime.text import counted
 
 PIECE = 1 << 24  # bytes
-MOST_PEEKS = 256  # blocks whose codes are read at a time, to see whether a zero scale matters
+BLOCKS_AT_ONCE = 256  # whose codes are read, to see whether a zero scale matters
 
 # dtype: (the unsigned type of its bits, its sign bit, the lowest magnitude that is not finite)
 BITS = {
@@ -22,10 +23,14 @@ BITS = {
     "F8_E5M2": ("u1", 1 << 7, 0x7C),
     "F8_E8M0": ("u1", 0, 0xFF),
 }
+ONLY_NAN = {"F8_E4M3FNUZ": 0x80, "F8_E5M2FNUZ": 0x80}  # these dtypes have one NaN, and no infinity
+NO_INFINITY = ("F8_E4M3", "F8_E8M0")
+# Attention masks and the bounds of a clamp, for which infinity is an ordinary value.
+MAY_BE_INFINITE = re.compile(r"(mask|masked_bias|_min|_max|min_val|max_val)$")
 
 
 def bad_values(stored: Stored, unpacked: bool = False) -> Iterator[Problem]:
-    """A problem for each scale tensor with a value that is zero, negative or not finite.
+    """Yield a problem for each scale tensor with a value that is zero, negative or not finite.
 
     A plain weight's scales count only if it is `unpacked`, to be quantised as it is loaded.
     """
@@ -38,11 +43,13 @@ def bad_values(stored: Stored, unpacked: bool = False) -> Iterator[Problem]:
 
 def live_scales(stored: Stored, unpacked: bool = False) -> list[Entry]:
     """Return the scales that `bad_values` examines."""
-    idle = stored.format in PLAIN.values() and not unpacked
-    roles = ("k_scale", "v_scale") + (() if idle else ("scale", "global", "input"))
+    idle = stored.format in PLAIN_DTYPES.values() and not unpacked
+    roles = ["k_scale", "v_scale"]
+    if not idle:
+        roles += ["scale", "global", "input"]
     entries = [stored.parts[role] for role in roles if role in stored.parts]
     if stored.format == "unknown":
-        return [entry for entry in entries if entry.dtype in PLAIN]
+        return [entry for entry in entries if entry.dtype in PLAIN_DTYPES]
     return [entry for entry in entries if entry.dtype in (*BITS, "U8")]
 
 
@@ -63,12 +70,11 @@ def _examine(stored: Stored, entry: Entry) -> Iterator[Problem]:
         counts["zero"] += _erasing(stored, entry, np.flatnonzero(zero) + offset // bits.itemsize)
     for kind, count in counts.items():
         if count:
-            message = f"{entry.name} has {count:,} {kind} value{'s' * (count > 1)}"
-            yield Problem(f"{kind}-scale", message)
+            yield Problem(f"{kind}-scale", f"{entry.name} has {counted(count, f'{kind} value')}")
 
 
 def _pieces(stored: Stored, entry: Entry) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-    """Offsets and bytes. Swizzled scales come in their natural order, without the padding."""
+    """Yield offsets and bytes. Swizzled scales come in their natural order, with no padding."""
     size = entry.end - entry.start
     if stored.tiled and size and entry is stored.parts["scale"]:
         yield 0, untiled(entry.raw(0, size), stored.tiled).ravel()
@@ -77,7 +83,7 @@ def _pieces(stored: Stored, entry: Entry) -> Iterator[tuple[int, NDArray[np.uint
 
 
 def _erasing(stored: Stored, entry: Entry, places: NDArray[np.intp]) -> int:
-    """How many of these zero scales erase a weight. In a pruned row, none does."""
+    """Return how many of these zero scales erase a weight. In a pruned row, none does."""
     if entry is not stored.parts.get("scale") or not stored.block:
         return len(places)
     if any(problem.code == "misshapen-scale" for problem in stored.problems):
@@ -94,5 +100,30 @@ def _erasing(stored: Stored, entry: Entry, places: NDArray[np.intp]) -> int:
     apart = weight.shape[-1] if stored.transposed else 1  # the bytes of one block
     codes = np.memmap(weight.path, np.uint8, "r", weight.start, weight.end - weight.start)
     blocks = np.asarray(codes).reshape(-1, size, apart)
-    batches = (places[start : start + MOST_PEEKS] for start in range(0, len(places), MOST_PEEKS))
+    batches = (
+        places[start : start + BLOCKS_AT_ONCE] for start in range(0, len(places), BLOCKS_AT_ONCE)
+    )
     return sum(int((blocks[at // apart, :, at % apart] & magnitude).any(1).sum()) for at in batches)
+
+
+def count_non_finite(entry: Entry) -> tuple[int, int]:
+    """Return how many values are NaN, and how many are infinite where they should not be."""
+    dtype = "F32" if entry.dtype == "C64" else entry.dtype
+    if dtype not in BITS and dtype not in ONLY_NAN:
+        return 0, 0
+    nans = infinities = 0
+    for offset in range(0, entry.end - entry.start, PIECE):
+        piece = entry.raw(offset, PIECE)
+        if dtype in ONLY_NAN:
+            nans += int(np.count_nonzero(piece == ONLY_NAN[dtype]))
+            continue
+        unsigned, sign, not_finite = BITS[dtype]
+        magnitude = piece.view(unsigned)
+        if sign:
+            magnitude &= sign - 1
+        if magnitude.max() >= not_finite:
+            nans += int(np.count_nonzero(magnitude > not_finite))
+            infinities += int(np.count_nonzero(magnitude == not_finite))
+    if dtype in NO_INFINITY:
+        return nans + infinities, 0
+    return nans, 0 if MAY_BE_INFINITE.search(entry.name) else infinities
