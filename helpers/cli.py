@@ -14,7 +14,7 @@ from helpers.runtime.errors import Failure, InputError
 from helpers.runtime.text import one_line
 
 TENSORS = "checkpoints.tensor_commands"
-MODELS = "checks.models.model_command"
+MODELS = "checks.models.consistency"
 
 
 class Parser(argparse.ArgumentParser):

@@ -42,7 +42,7 @@ def build(settings: Mapping[str, Any]) -> Any:
     import transformers
     from transformers.initialization import meta_device_safe_creation_ops
 
-    from helpers.checks.models.untouched import quiet
+    from helpers.checks.models.configurations import quiet
 
     if kind not in transformers.CONFIG_MAPPING:
         raise Skip(f"transformers {transformers.__version__} has no model type {kind!r}")

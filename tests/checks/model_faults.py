@@ -1,4 +1,4 @@
-"""Faults to plant in a tiny Llama, each of which shows on some paths only."""
+"""Bugs to plant in a tiny Llama, each of which shows on some paths only."""
 
 import torch
 
@@ -24,6 +24,13 @@ def looks_ahead(model, size=0.05):
 
 def mixes_the_batch(model, size=0.05):
     _after_mlp(model, lambda x: x + size * (x.roll(1, 0) - x))
+
+
+def scales_decode_logits(model, factor):
+    def scale(module, args, logits):
+        return logits * (factor if logits.shape[1] == 1 else 1)
+
+    model.get_output_embeddings().register_forward_hook(scale)
 
 
 def keeps_state(model):

@@ -9,7 +9,8 @@ from packaging.version import Version
 from transformers.models.llama import modeling_llama
 
 from helpers import check_model, tiny_model
-from helpers.checks.models.catalogue import DEFAULT
+from helpers.checks.models.catalogue import DEFAULT, simpler_paths
+from helpers.numerics import snapshot
 from tests.checks import model_faults as faults
 from tests.numerics.small_models import Small
 
@@ -121,7 +122,7 @@ def test_what_was_not_tried_is_listed(llama):
         (faults.generates_from_the_wrong_position, "generate", "cache", "model.rotary_emb"),
     ],
 )
-def test_a_planted_fault_is_found_placed_and_shown(llama, plant, found, spared, module):
+def test_a_planted_bug_is_found_placed_and_shown(llama, plant, found, spared, module):
     clean = copy.deepcopy(llama)
     plant(llama)
     report = check_model(llama, paths=[found, spared], **SHORT)
@@ -142,6 +143,70 @@ def test_a_leak_below_the_rounding_of_bfloat16_is_found(plant, path):
     found = check_model(model, paths=path, **SHORT).evidence[path]
     assert "every shape the same" in found.seen and found.module == MLP
     assert fails(found.script, model=model)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("factor", [0.97, 1.03])
+def test_a_scale_bug_of_three_percent_is_found_in_bfloat16(architecture, factor):
+    model = tiny_model(architecture, dtype=torch.bfloat16)
+    clean, names = copy.deepcopy(model), ["batch", "cache"]
+    check_model(model, paths=names, **SHORT).assert_ok(require=names)
+    faults.scales_decode_logits(model, factor)
+    report = check_model(model, paths=names, **SHORT)
+    assert report.findings == {"cache"} and report.passed == ("batch",), report
+    assert report.evidence["cache"].module == "lm_head"
+    assert fails(report.script, model=model) and not fails(report.script, model=clean)
+
+
+def test_a_module_whose_tokens_are_flattened_is_named():
+    model = tiny_model("opt")
+    fc1 = model.model.decoder.layers[1].fc1
+    fc1.register_forward_hook(lambda module, args, out: out * (1.01 if len(out) == 1 else 1))
+    found = check_model(model, paths="cache", longest=8).evidence["cache"]
+    assert found.module == "model.decoder.layers.1.fc1"
+
+
+def test_a_leak_into_a_decode_step_is_located():
+    def mix(module, args, out):
+        return out + 0.004 * (out.roll(1, 0) - out) if out.shape[1] == 1 else out
+
+    model = tiny_model("llama", dtype=torch.bfloat16)
+    model.get_submodule(MLP).register_forward_hook(mix)
+    found = check_model(model, paths="batched-generate", **SHORT).evidence["batched-generate"]
+    assert "every shape the same" in found.seen and found.module == MLP
+
+
+def test_paths_that_inherit_a_bug_are_folded_under_it(llama):
+    faults.decodes_wrongly(llama)
+    report = check_model(llama, paths=["static-cache", "generate", "cache"], longest=8)
+    assert report.findings == {"cache", "generate", "static-cache"}
+    assert report.follows == {"generate": "cache", "static-cache": "cache"}
+    assert str(report).count("first bad module") == 1
+    assert "build on this: generate, static-cache" in str(report)
+
+
+def test_a_second_bug_is_not_folded_under_the_first(llama):
+    faults.decodes_wrongly(llama)
+    faults.generates_from_the_wrong_position(llama)  # in an earlier module
+    faults.ignores_the_mask(llama)  # in the same module, on a path that does not build on `cache`
+    report = check_model(llama, paths=["left-padding", "cache", "generate"], longest=8)
+    assert len(report.findings) == str(report).count("first bad module") == 3 and not report.follows
+
+
+def test_a_path_comes_after_those_that_it_builds_on():
+    for index, name in enumerate(DEFAULT):
+        assert simpler_paths(name) <= set(DEFAULT[:index])
+
+
+def test_a_failure_to_locate_a_finding_leaves_its_reason(llama):
+    def refuse_hooks(module, args):
+        if module._forward_hooks:
+            raise RuntimeError("no hooks here")
+
+    faults.decodes_wrongly(llama)
+    llama.model.norm.register_forward_pre_hook(refuse_hooks)
+    report = check_model(llama, paths="cache", longest=8)
+    assert report.findings == {"cache"} and "no hooks here" in " ".join(report.notes)
 
 
 def test_lengths_cross_the_window_or_say_that_they_did_not():
@@ -252,8 +317,13 @@ def test_logits_that_ignore_the_tokens_are_no_agreement(llama):
         check_model(llama, **SHORT)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "rwkv"])
-def test_the_model_is_left_as_it_was(architecture):
+@pytest.mark.parametrize(
+    ("architecture", "large"), [("llama", False), ("rwkv", False), ("rwkv", True)]
+)
+def test_the_model_is_left_as_it_was(architecture, large, monkeypatch):
+    """RWKV rescales its weights in place. A large model's are not copied beforehand."""
+    if large:
+        monkeypatch.setattr(snapshot, "SMALL_WEIGHTS", 0)
     model = tiny_model(architecture, rescale_every=1).train()
     model.get_input_embeddings().eval()
 
@@ -264,12 +334,15 @@ def test_the_model_is_left_as_it_was(architecture):
         return modules, settings, model.config._attn_implementation, random
 
     before, weights = state(), copy.deepcopy(model.state_dict())
-    check_model(model, longest=8)
-    assert state() == before
+    report = check_model(model, longest=8)
+    assert state() == before and "changed its weights" not in str(report)
     assert all(torch.equal(values, weights[name]) for name, values in model.state_dict().items())
 
 
-def test_what_a_decode_step_changes_in_place_is_put_back(llama):
+@pytest.mark.parametrize("large", [False, True])
+def test_what_a_decode_step_changes_in_place_is_put_back(llama, large, monkeypatch):
+    if large:
+        monkeypatch.setattr(snapshot, "SMALL_WEIGHTS", 0)
     llama.seen = {"steps": []}
 
     def learn():
@@ -280,6 +353,18 @@ def test_what_a_decode_step_changes_in_place_is_put_back(llama):
     before = llama.lm_head.weight.clone()
     assert check_model(llama, paths="cache", longest=8).findings == {"cache"}
     assert llama.seen == {"steps": []} and torch.equal(llama.lm_head.weight, before)
+
+
+def test_a_weight_that_cannot_be_put_back_is_reported(llama, monkeypatch):
+    def learn():
+        if llama.config._attn_implementation == "eager":
+            llama.lm_head.weight.mul_(1.5)
+
+    monkeypatch.setattr(snapshot, "SMALL_WEIGHTS", 0)
+    faults.at_length(llama, 24, learn)
+    report = check_model(llama, paths="attention", **SHORT)
+    assert "changed its weights as it ran (lm_head.weight)" in report.reasons["attention"]
+    assert "load it again" in str(report) and llama.config._attn_implementation == "sdpa"
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,8 @@ def test_the_command_tries_every_path_by_default(capsys):
     report = json.loads(capsys.readouterr().out)
     assert {*report["findings"], *report["passed"]} == set(NAMES)
     assert report["safe"]["left-padding-mask-only"] == "left-padding"
+    assert report["findings"]["left-padding-mask-only"]["module"].startswith("transformer")
+    assert {"ok", "skipped", "follows", "untried", "covered", "notes", "versions"} < set(report)
 
 
 def test_the_command_shrinks_a_folder_that_has_no_weights(tmp_path, capsys):
@@ -108,7 +110,7 @@ def test_the_command_names_what_it_cannot_use(tmp_path, capsys):
     assert "lacks lm_head.weight" in error(tmp_path)
 
 
-def test_a_change_reaches_the_text_part_of_a_model_of_several_media():
+def test_a_change_reaches_the_text_part_of_a_multimodal_model():
     config = tiny_model("llama4", floor_scale=24).config
     assert config.get_text_config().floor_scale == 24
 

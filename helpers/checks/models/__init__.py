@@ -1,1 +1,1 @@
-"""Hold a transformers language model against itself."""
+"""Compare a transformers language model's inference paths with its plain forward pass."""

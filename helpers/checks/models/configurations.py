@@ -1,4 +1,4 @@
-"""Find the configuration that a name stands for."""
+"""Find the transformers configuration that a name stands for, and know its settings."""
 
 import copy
 import difflib
@@ -6,18 +6,32 @@ import json
 import os
 import re
 import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import logging
 
-from helpers.checks.models.untouched import quiet
 from helpers.runtime.errors import InputError
 from helpers.runtime.text import in_short
 
+ConfigSource = str | os.PathLike[str] | PreTrainedConfig
+
 ARCHITECTURES = tuple(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 MOST_BYTES = 50_000_000  # of a configuration
+
+# Settings that count tokens, and at which a model starts to do something else.
+SPANS = (
+    *("sliding_window", "sliding_window_size", "window_size", "attention_window_size"),
+    *("local_attention", "keep_window_size", "attention_chunk_size", "chunk_size"),
+    *("mamba_chunk_size", "local_attn_chunk_length", "lsh_attn_chunk_length", "block_size"),
+    *("index_topk", "index_block_size", "indexer_budget", "compress_rates", "floor_scale"),
+)
+LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 _SECTIONED = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [22, 22, 20]}
 _INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
@@ -43,8 +57,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def config_of(source: str | os.PathLike[str] | PreTrainedConfig) -> PreTrainedConfig:
-    """A file or folder comes first, then an architecture's name, then a hub id."""
+def config_of(source: ConfigSource) -> PreTrainedConfig:
+    """Return the configuration of a file or folder, or else of an architecture or a hub id."""
     if isinstance(source, PreTrainedConfig):
         return source
     name = os.fspath(source)
@@ -62,16 +76,40 @@ def config_of(source: str | os.PathLike[str] | PreTrainedConfig) -> PreTrainedCo
                 f"{name}: needs code of its own, which is not run; {advice}"
             ) from error
         close = difflib.get_close_matches(name, ARCHITECTURES) if "/" not in name else []
-        hint = f" Architectures with a like name: {', '.join(close)}" * bool(close)
+        hint = f" Architectures with a similar name: {', '.join(close)}" if close else ""
         raise InputError(f"{name}: no configuration was read: {in_short(error)}{hint}") from error
 
 
 def is_architecture(name: str) -> bool:
+    """Return whether the name is an architecture's, and no local model's."""
     return name in ARCHITECTURES and not Path(name, "config.json").exists()
 
 
+def is_token_id(name: str) -> bool:
+    """Return whether a setting of this name holds the id of a special token."""
+    markers = ("bos_index", "eos_index", "pad_index", "unk_index", "mask_index")
+    return name.endswith(("_token_id", "_token_index")) or name in markers
+
+
+def attention_of(model: Any) -> str:
+    """Return the name of the attention implementation that a model's decoder is set to."""
+    return str(model.config.get_text_config(decoder=True)._attn_implementation)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence warnings, and transformers' log."""
+    level = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(level)
+
+
 def _read(name: str) -> PreTrainedConfig:
-    """transformers reads only plain UTF-8, and an editor may have saved the file otherwise."""
+    """Read a configuration in any encoding of JSON. transformers reads only plain UTF-8."""
     file = Path(name, "config.json") if Path(name).is_dir() else Path(name)
     if file.is_file() and file.stat().st_size > MOST_BYTES:
         raise ValueError(f"it has more than {MOST_BYTES:,} bytes; give the model's folder")
@@ -84,7 +122,7 @@ def _read(name: str) -> PreTrainedConfig:
 
 
 def _require_file(name: str) -> None:
-    """A path that cannot be a hub id is never looked up there."""
+    """Raise for a missing path that cannot be a hub id, so that it is never looked up there."""
     if Path(name).is_dir():
         if not Path(name, "config.json").is_file():
             raise InputError(f"{name}: has no config.json")

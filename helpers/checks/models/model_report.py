@@ -1,31 +1,31 @@
 """What `check_model` returns."""
 
+import math
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from helpers.checks.models.catalogue import NAMES, PATHS, TRY_NEXT
-from helpers.numerics.report import CheckReport, Printable
+from helpers.checks.models.catalogue import KINDS, NAMES, PATHS, simpler_paths
+from helpers.numerics.report import CheckReport, Finding
 
 LONGEST_SCRIPT = 70  # lines; a longer one is left out of the printed report
 
 
 @dataclass(frozen=True, repr=False)
-class Disagreement(Printable):
-    """A path that the model gets wrong or crashes on, in its smallest case.
+class Disagreement(Finding):
+    """An inference path that the model gets wrong or crashes on, in its smallest case.
 
     Attributes:
         name: The path's name.
         experiment: What was done, in words.
         length: How many tokens the sequence has.
         token: The first of them, counted from 0, whose logits are wrong.
-        module: Where that token's values first go wrong.
+        module: Where that token's activations first go wrong.
         error: The relative error of the worst token. It is infinite for NaN and for a crash.
         seen: The error and its limit, in words.
         script: Code that fails for as long as the bug is there.
     """
 
-    name: str
     experiment: str
     length: int
     token: int
@@ -33,20 +33,20 @@ class Disagreement(Printable):
     error: float
     seen: str
     script: str
+    kinds = KINDS
 
-    @property
-    def advice(self) -> str:
-        """What to try next."""
-        return TRY_NEXT[self.name]
+    def _meaning(self) -> str:
+        return self.experiment
 
-    def __str__(self) -> str:
-        return (
-            f"{self.name}: {self.experiment}\n"
-            f"  first bad token: {self.token}, of {self.length}\n"
-            f"  first bad module: {self.module}\n"
-            f"  there: {self.seen}\n"
-            f"  try next: {self.advice}"
-        )
+    def _details(self) -> Iterator[str]:
+        yield f"first bad token: {self.token}, of {self.length}"
+        yield f"first bad module: {self.module}"
+        yield f"there: {self.seen}"
+
+    def _follows_from(self, other: "Disagreement") -> bool:
+        """Return whether this path builds on the other, and fails in the same place and way."""
+        alike = self.module == other.module and math.isinf(self.error) == math.isinf(other.error)
+        return alike and other.name in simpler_paths(self.name)
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,6 +62,16 @@ class ModelCheck(CheckReport):
     passed: tuple[str, ...] = ()
     untried: tuple[str, ...] = ()
     names = NAMES
+
+    @property
+    def follows(self) -> dict[str, str]:
+        """For each finding that a simpler path's bug probably explains, that path."""
+        roots: dict[str, str] = {}
+        for name, found in self.evidence.items():
+            causes = [cause.name for cause in self.evidence.values() if found._follows_from(cause)]
+            if causes:
+                roots[name] = causes[0]  # the simplest, since simpler paths come first
+        return roots
 
     @property
     def safe(self) -> dict[str, str]:
@@ -83,15 +93,24 @@ class ModelCheck(CheckReport):
         return "\n".join([super().__str__(), *untried])
 
     def _not_looked_for(self) -> frozenset[str]:
+        """Go by `passed`, since a report from an older record has no `incomplete`."""
         return self.skipped | (frozenset(NAMES) - set(self.passed))
 
-    def _evidence_lines(self) -> Iterable[str]:
+    def _evidence_lines(self) -> Iterator[str]:
+        follows, safe = self.follows, self.safe
         for name, found in self.evidence.items():
+            if name in follows:
+                continue
             yield str(found)
-            if variant := self.safe.get(name):
-                yield f"  safe here: {variant} ({PATHS[variant].does})"
-        for name, found in list(self.evidence.items())[:1]:
-            if found.script.count("\n") > LONGEST_SCRIPT:
-                yield f"a long script that shows {name} is in .script; --script FILE saves it"
+            if name in safe:
+                yield f"  safe here: {safe[name]} ({PATHS[safe[name]].description})"
+            folded = [path for path, root in follows.items() if root == name]
+            if folded:
+                named = (f"{p} (safe here: {safe[p]})" if p in safe else p for p in folded)
+                yield f"  probably the same bug, on paths that build on this: {', '.join(named)}"
+        if self.script:
+            first = next(iter(self.evidence))
+            if self.script.count("\n") > LONGEST_SCRIPT:
+                yield f"a long script that shows {first} is in .script; --script FILE saves it"
             else:
-                yield f"this script shows {name}:\n\n{textwrap.indent(found.script, '    ')}"
+                yield f"this script shows {first}:\n\n{textwrap.indent(self.script, '    ')}"

@@ -1,7 +1,7 @@
-"""The ways to reach a sequence's logits, each as a user would write it.
+"""The inference paths, each as a user would write it.
 
-The sequence is `ids`, or `prompt` followed by `rest`, and `other` holds somebody else's tokens. A
-path returns the logits of the sequence's last tokens. A report prints these functions as they
+The sequence is `ids`, or `prompt` followed by `rest`, and `other` holds another request's tokens.
+A path returns the logits of the sequence's last tokens. A report prints these functions as they
 stand, so they use only torch, transformers, copy and each other.
 
 `alone` and `numbered` are the uncached references. No other call has an argument that a user would
@@ -121,8 +121,12 @@ def token_by_token(model: Any, prompt: Ids, rest: Ids) -> Logits:
     return fed(model, [prompt, *rest.split(1)])
 
 
+def chunks_of(prompt: Ids, rest: Ids) -> list[Ids]:
+    return [prompt, *rest.split(max(2, len(rest) // 2))]
+
+
 def in_pieces(model: Any, prompt: Ids, rest: Ids) -> Logits:
-    return fed(model, [prompt, *rest.split(max(2, len(rest) // 2))])
+    return fed(model, chunks_of(prompt, rest))
 
 
 def unset_generation_config(model: Any) -> Any:
