@@ -18,7 +18,7 @@ MODELS = "checks.models.consistency"
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a bad argument in one line, like any other bad input."""
+    """A parser that reports a bad argument in one line, like any other bad input."""
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
@@ -43,7 +43,7 @@ def count(text: str) -> int:
 
 
 def capability(text: str) -> str:
-    """A compute capability, which may be written as 8.6, 86 or sm_86."""
+    """Parse a compute capability, which may be written as 8.6, 86 or sm_86."""
     if not (parts := re.fullmatch(r"(?:sm_?)?([1-9][0-9]?)\.?([0-9])", text)):
         raise argparse.ArgumentTypeError(f"must be a compute capability such as 8.6, not {text}")
     return f"{parts[1]}.{parts[2]}"
@@ -117,7 +117,7 @@ def parser() -> Parser:
     origin = kernels.add_mutually_exclusive_group()
     origin.add_argument("--download", type=Path, metavar="DIR", help="only fetch the sources")
     origin.add_argument("--sources", type=Path, metavar="DIR", help="build offline, from those")
-    kernels.add_argument("--arch", type=capability, help="such as 8.6; default: this card's")
+    kernels.add_argument("--arch", type=capability, help="such as 8.6; default: this GPU's")
     kernels.add_argument(
         "--jobs",
         type=count,
@@ -125,7 +125,7 @@ def parser() -> Parser:
         help="compilers at a time; default: MAX_JOBS, or what cores and memory allow",
     )
 
-    check = command("check", "hold a causal language model against itself", MODELS)
+    check = command("check", "compare a causal language model's inference paths", MODELS)
     check.add_argument("model", metavar="MODEL", help="a folder or a hub id")
     check.add_argument(
         "--tiny",
@@ -133,14 +133,16 @@ def parser() -> Parser:
         help="shrink it, and seed its weights; MODEL may then be an architecture, such as gemma2",
     )
     check.add_argument("--paths", metavar="A,B", help="the paths to try; default: all of them")
-    check.add_argument("--attention", metavar="A,B", help="implementations to hold against eager")
+    check.add_argument("--attention", metavar="A,B", help="implementations to compare with eager")
     check.add_argument(
         "--dtype", choices=("float32", "bfloat16", "float16"), help="to run in; default: float32"
     )
     check.add_argument("--device", help="such as cuda; default: cpu")
     check.add_argument("--longest", type=count, metavar="N", help="the most tokens in a sequence")
     check.add_argument("--seed", type=int, default=0, help="for the tokens and tiny weights")
-    check.add_argument("--script", type=Path, metavar="FILE", help="save the first fault's script")
+    check.add_argument(
+        "--script", type=Path, metavar="FILE", help="save the first finding's script"
+    )
     check.add_argument("--json", action="store_true", help="print every finding, as JSON")
 
     audit = command("audit", "say what a checkpoint holds, and what is wrong", TENSORS)
@@ -192,7 +194,7 @@ def _bisect_arguments(bisect: argparse.ArgumentParser) -> None:
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    """The command to bisect is cut off first, since argparse would drop a `--` of its own."""
+    """Parse the arguments. A command to bisect is cut off first, as argparse would drop a `--`."""
     ours, to_run = list(arguments), []
     if ours[:1] == ["bisect"] and "--" in ours:
         cut = ours.index("--")

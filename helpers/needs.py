@@ -33,12 +33,12 @@ class Need:
 
 
 def gpu() -> Need:
-    """This run is on the GPU. If `start` passed one over, the need is named for the reason."""
+    """Require that this run is on the GPU. If `start` passed one over, the need says why."""
     return Need(machine.chosen.get("lacks") or "a CUDA GPU", machine.chosen.get("device") == "cuda")
 
 
 def gpu_memory(gib: float) -> Need:
-    """This much more can be allocated on the GPU now."""
+    """Require that this much more can be allocated on the GPU now."""
     name = f"{gib:.3g} GiB of free GPU memory"
     if machine.chosen.get("device") == "cpu" or not torch.cuda.is_available():
         return Need(name, False)
@@ -47,13 +47,13 @@ def gpu_memory(gib: float) -> Need:
 
 
 def scratch_space(gib: float) -> Need:
-    """This much more can be written to the folder for temporary files."""
+    """Require that this much more can be written to the folder for temporary files."""
     free = shutil.disk_usage(tempfile.gettempdir()).free / GIB
     return Need(f"{gib:.3g} GiB of disk for temporary files", free >= gib)
 
 
 def package(name: str, *modules: str) -> Need:
-    """The package is installed, and these modules of it, or else its top one, really import."""
+    """Require an installed package whose `modules`, or else whose top module, really import."""
     if not machine.has(name):
         return Need(name, False)
     try:
@@ -67,7 +67,7 @@ def package(name: str, *modules: str) -> Need:
 
 
 def triton_on_gpu() -> Need:
-    """Triton can run on this card. It needs no CUDA compiler, but builds its launchers from C."""
+    """Require a GPU that Triton supports, and the C compiler that builds Triton's launchers."""
     if not torch.cuda.is_available():
         return Need("a CUDA GPU", False)
     if newer := too_old():

@@ -103,7 +103,7 @@ def test_a_chapter_says_what_memory_and_time_it_needs(case):
 @pytest.mark.parametrize("path", sorted(PROJECT.records.glob("*.ipynb")), ids=lambda p: p.stem)
 def test_a_record_opens_whole_and_has_no_machine_paths(path):
     record = Run.read(path)
-    assert record.passed and record.claims and bool(record.card) == PROJECT.uses_gpu(path.stem)
+    assert record.passed and record.claims and bool(record.gpu) == PROJECT.uses_gpu(path.stem)
     assert not re.search(r"""[\s"'(]/(home|root|tmp|opt|usr)/""", path.read_text())
 
 

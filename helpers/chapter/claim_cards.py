@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from html import escape
 from typing import Any
 
+from helpers.chapter.claim_status import measured, mend_of, status_of, worded
 from helpers.chapter.text import card, emit
-from helpers.claim_status import mend_of, status_of
-from helpers.values import measured, worded
 
 TONES = {"held": "good", "failed": "bad", "not reproduced": "warn", "not run": "quiet"}
 TONES |= {"mended": "good", "not mended": "warn"}
@@ -22,7 +21,7 @@ def show_claim(stored: Mapping[str, Any]) -> None:
 
 
 def claim_card(stored: Mapping[str, Any]) -> tuple[str, str]:
-    """The card as HTML, and as plain text."""
+    """Return the card as HTML, and as plain text."""
     sentence, status, detail = stored["sentence"], status_of(stored), details(stored)
     body = f"{escape(sentence)}<br><small>{escape(detail)}</small>"
     heading = f"claim {stored['id']}: {status}"
@@ -30,20 +29,20 @@ def claim_card(stored: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def details(stored: Mapping[str, Any]) -> str:
-    """What was measured and what was expected, or what the claim needs."""
+    """Return what was measured and what was expected, or what the claim needs."""
     if stored["status"] == "not run":
         return f"Needs {stored['needs']}."
     value, condition = stored["value"], stored["condition"]
     status, mend = status_of(stored), mend_of(stored)
     if status == "mended":
         return (
-            f"That was so before {mend}, which mended the fault. This run has "
-            f"{stored['version']}. Measured: {measured(stored)}. With the fault: {condition}."
+            f"That was so before {mend}, which fixed the bug. This run has "
+            f"{stored['version']}. Measured: {measured(stored)}. With the bug: {condition}."
         )
     if status == "not mended":
         return (
-            f"The fault should be gone from {mend} on, yet it shows in {stored['version']}. "
-            f"Measured: {measured(stored)}. With the fault: {condition}."
+            f"The bug should be gone from {mend} on, yet it shows in {stored['version']}. "
+            f"Measured: {measured(stored)}. With the bug: {condition}."
         )
     exactly = stored["status"] == "held" and _same_words(worded(value), condition)
     if exactly and isinstance(value, bool) and not stored["unit"]:
@@ -55,10 +54,10 @@ def details(stored: Mapping[str, Any]) -> str:
     if mend:
         detail += f" Mended in {mend}; this run has {stored['version'] or 'no release of it'}."
     elif on := stored["depends_on"]:
-        detail += f" Depends on {'the card' if on == 'card' else f'the version of {on}'}."
+        detail += f" Depends on {'the GPU' if on == 'card' else f'the version of {on}'}."
     return detail
 
 
 def _same_words(one: str, other: str) -> bool:
-    """A record sorts a mapping's keys."""
+    """Return whether two values read the same but for their order: a record sorts keys."""
     return sorted(one.split("; ")) == sorted(other.split("; "))

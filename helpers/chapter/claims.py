@@ -1,16 +1,50 @@
-"""A chapter's conclusions, each checked where it is made."""
+"""A chapter's conclusions, each checked where it is made, and the conditions that they state."""
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from helpers.chapter import replay
 from helpers.chapter.claim_cards import details, show_claim
-from helpers.chapter.conditions import Condition
-from helpers.claim_status import check_mend
+from helpers.chapter.claim_status import check_mend, worded
 from helpers.needs import Need
 from helpers.runtime.machine import version
-from helpers.values import plain
+from helpers.values import has_nan, plain
+
+
+class Condition(NamedTuple):
+    """A test of a value, and the words that a page shows for it. NaN passes none of them."""
+
+    words: str
+    test: Callable[[Any], bool]
+
+
+def equals(expected: Any) -> Condition:
+    """Require the value to be exactly `expected`."""
+    return Condition(
+        worded(plain(expected)), lambda value: value == plain(expected) and not has_nan(expected)
+    )
+
+
+def at_least(bound: float) -> Condition:
+    """Require the value to be `bound` or more."""
+    return Condition(f"at least {worded(bound)}", lambda value: float(value) >= bound)
+
+
+def at_most(bound: float) -> Condition:
+    """Require the value to be `bound` or less."""
+    return Condition(f"at most {worded(bound)}", lambda value: float(value) <= bound)
+
+
+def between(low: float, high: float) -> Condition:
+    """Require the value to lie from `low` to `high`, both included."""
+    ends = (worded(low), worded(high)) if worded(low) != worded(high) else (low, high)
+    return Condition(f"{ends[0]} to {ends[1]}", lambda value: low <= float(value) <= high)
+
+
+def contains(part: str | int) -> Condition:
+    """Require the value to be a text or a list with `part` in it."""
+    return Condition(f"to contain “{part}”", lambda value: part in value)
 
 
 class ClaimFailed(AssertionError):
@@ -39,7 +73,7 @@ def claim(
             "{} differ", "{0} before, {1} after" or "{tensors} tensors".
         needs: If this is not met, the claim is `not run` and `value` is not called.
         depends_on: "card", or the name of a library. A miss is then `not reproduced`.
-        mended_in: For a claim that shows a fault, the first release of that library without it.
+        mended_in: For a claim that shows a bug, the first release of that library without it.
             From that release on a miss is `mended`, and a claim that holds is `not mended`.
 
     Raises:
@@ -80,7 +114,7 @@ def claim(
 
 
 def error_of(call: Callable[[], Any]) -> str:
-    """The type and message of the exception that `call` raises, or "no error".
+    """Return the type and message of the exception that `call` raises, or "no error".
 
     Use it as a claim's value, so that an error which does not come fails the claim.
     """

@@ -6,11 +6,12 @@ from html import escape
 from typing import Any
 
 from helpers.chapter.text import card, emit
+from helpers.runtime.text import in_short
 
 
 @dataclass(frozen=True)
 class Exercise:
-    """`accepts(answer)` decides, by running the experiment where it can. `hint` follows a miss."""
+    """An exercise. `accepts(answer)` decides whether an answer is right. `hint` follows a miss."""
 
     accepts: Callable[[Any], Any]
     hint: str
@@ -57,7 +58,7 @@ class Exercise:
         try:
             return bool(self.accepts(answer)), ""
         except Exception as error:
-            return False, f"Trying it raised {type(error).__name__}: {error}. "
+            return False, f"Trying it raised {in_short(error)}. "
 
 
 def _say(heading: str, text: str, tone: str) -> None:

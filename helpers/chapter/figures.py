@@ -42,7 +42,7 @@ matplotlib.style.use(STYLE)  # for the toolkit's own plots too
 
 
 def figure(height: float = 3.0, rows: int = 1, columns: int = 1, **options: Any) -> tuple[Any, Any]:
-    """A figure of the book's width and style, and its axes. `options` go to `subplots`."""
+    """Return a figure of the book's width and style, and its axes. `options` go to `subplots`."""
     drawing = Figure(figsize=(WIDTH, height), layout="constrained")
     return drawing, drawing.subplots(rows, columns, **options)
 
@@ -53,7 +53,7 @@ def show(drawing: Figure, alt: str) -> None:
 
 
 def pipeline(stages: Sequence[str], alt: str) -> None:
-    """A diagram of boxes, joined left to right by arrows."""
+    """Show a diagram of boxes, joined left to right by arrows."""
     drawing, ax = figure(1.0)
     box = {"boxstyle": "round,pad=0.45", "facecolor": COLORS["sky"] + "55", "edgecolor": "none"}
     labels = [ax.text(i, 0, s, ha="center", va="center", bbox=box) for i, s in enumerate(stages)]
@@ -68,7 +68,7 @@ def pipeline(stages: Sequence[str], alt: str) -> None:
 def slider(
     label: str, values: Iterable[Any], draw: Callable[[Any], tuple[Figure, str]], start: Any = None
 ) -> None:
-    """A slider over `values`. `draw(value)` gives a figure and its alternative text.
+    """Show a slider over `values`. `draw(value)` gives a figure and its alternative text.
 
     Every figure is drawn now and the browser switches between them, so it works in a static page.
     """

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import sys
 from contextlib import suppress
 from functools import cache
 from html import escape
@@ -11,27 +12,36 @@ from typing import Any
 from IPython import get_ipython
 
 from helpers.chapter import claim_cards
+from helpers.chapter.book import find_root
 from helpers.chapter.text import TONES, emit
 from helpers.needs import Need
+from helpers.runtime.text import in_short
 
-PACKAGE = Path(__file__).resolve().parents[1]
+# What reading a damaged notebook raises. A notebook must run whatever its record is like.
+DAMAGED = OSError, ValueError, KeyError, TypeError, AttributeError
 
 
 def follow_the_notebook() -> None:
-    """From now on, look at each cell once it has run. Outside a kernel this does nothing."""
+    """Show the record under each later cell that cannot run. Outside a kernel, do nothing."""
     shell = get_ipython()
     if hasattr(shell, "kernel") and _after_cell not in shell.events.callbacks["post_run_cell"]:
         shell.events.register("post_run_cell", _after_cell)
 
 
 def _after_cell(result: Any) -> None:
-    with suppress(Exception):  # a notebook must run with no record, or with a damaged one
-        source, variables = result.info.raw_cell.strip(), get_ipython().user_ns
+    source, variables = result.info.raw_cell.strip(), get_ipython().user_ns
+    try:
         names = {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
-        unmet = any(isinstance(variables.get(n), Need) and not variables[n] for n in names)
-        sets_up = {"start", "needs"} <= names
-        if unmet and not sets_up and result.success and source in _cells():
-            show_record(*_cells()[source])
+    except (SyntaxError, ValueError):  # it has magics
+        return
+    unmet = any(isinstance(variables.get(n), Need) and not variables[n] for n in names)
+    sets_up = {"start", "needs"} <= names
+    if unmet and not sets_up and result.success and source in _cells():
+        record, cell_id = _cells()[source]
+        try:
+            show_record(record, cell_id)
+        except DAMAGED as error:
+            print(f"{record.name} cannot be shown: {in_short(error)}", file=sys.stderr)
 
 
 def show_record(record: Path, cell_id: str) -> None:
@@ -50,8 +60,8 @@ def show_record(record: Path, cell_id: str) -> None:
         return  # the record lacks the same thing
     others = [_as_html(output) for output in outputs if not _stored(output)]
     parts = [*filter(None, others), *map(claim_cards.claim_card, missed)]
-    if parts and (card := facts["environment"]["card"]):
-        label = f"recorded on {card} on {facts['date'][:10]}, and not measured here"
+    if parts and (gpu := facts["environment"]["card"]):
+        label = f"recorded on {gpu} on {facts['date'][:10]}, and not measured here"
         edge = f"border:1px dashed {TONES['quiet']};padding:.4em .8em;margin:.3em 0"
         body = "".join(html for html, _ in parts)
         html = f'<div style="{edge}"><small><b>{escape(label)}</b></small>{body}</div>'
@@ -63,7 +73,7 @@ def _stored(output: dict[str, Any]) -> Any:
 
 
 def _as_html(output: dict[str, Any]) -> tuple[str, str] | None:
-    """Tables, figures and printed text. A widget needs its state, and so is left out."""
+    """Return a table, figure or stream as HTML and text. A widget needs its state, so has None."""
     if output.get("name") == "stdout":
         text = "".join(output["text"])
         return f'<pre style="white-space:pre-wrap">{escape(text)}</pre>', text
@@ -73,12 +83,13 @@ def _as_html(output: dict[str, Any]) -> tuple[str, str] | None:
 
 @cache
 def _cells() -> dict[str, tuple[Path, str]]:
-    """The record and the id of each of the book's cells, by its code."""
-    folders = [Path.cwd(), *Path.cwd().parents, PACKAGE.parent, PACKAGE / "shipped"]
-    root = next(folder for folder in folders if (folder / "book/recorded").is_dir())
+    """Return the record and the id of each of the book's cells, by its code."""
+    root = find_root()
+    if root is None:
+        return {}
     found = {}
     for record in (root / "book/recorded").glob("*.ipynb"):
-        with suppress(OSError, ValueError, KeyError):
+        with suppress(*DAMAGED):  # then no cell of it is running
             for cell in _read(root / "notebooks" / record.name)["cells"]:
                 found["".join(cell["source"]).strip()] = record, cell["id"]
     return found

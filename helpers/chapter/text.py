@@ -13,7 +13,7 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from helpers.values import worded
+from helpers.chapter.claim_status import worded
 
 TONES = {"good": "#2e9e5b", "bad": "#d64545", "warn": "#d98e04", "quiet": "#8a8f98"}
 NOT_MATHS = "tex2jax_ignore mathjax_ignore"
@@ -26,7 +26,7 @@ def emit(html: str, text: str, **stored: Any) -> None:
 
 
 def card(heading: str, body_html: str, tone: str) -> str:
-    """A box with a coloured edge."""
+    """Return a box with a coloured edge."""
     color = TONES[tone]
     return (
         f'<div class="casebook-card" style="border-left:4px solid {color};background:{color}1c;'

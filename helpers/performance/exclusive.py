@@ -1,12 +1,15 @@
 """Have the machine to oneself, when `casebook run --jobs` runs other chapters beside this one."""
 
 import os
-import time
 from pathlib import Path
+
+from filelock import FileLock
 
 from helpers.runtime.usage import RUN_FOLDER
 
-SHARED, WANTED, GRANTED = "shared", "wanted", "granted"  # files in the run's folder
+# Two locks in the run's folder. A process holds REQUEST while it waits to be alone, and the runner
+# holds GRANT for as long as other chapters may be working.
+REQUEST, GRANT = "request.lock", "grant.lock"
 PRESENTING = "CASEBOOK_PRESENTING"  # an environment variable, set by the build
 
 
@@ -18,7 +21,6 @@ def alone() -> None:
     if os.environ.get(PRESENTING):
         raise RuntimeError("a present cell cannot measure; move this to a cell without that tag")
     folder = os.environ.get(RUN_FOLDER)
-    if folder and Path(folder, SHARED).exists() and not Path(folder, GRANTED).exists():
-        Path(folder, WANTED).touch()
-        while Path(folder, SHARED).exists() and not Path(folder, GRANTED).exists():
-            time.sleep(0.01)
+    if folder and os.path.isdir(folder):
+        with FileLock(Path(folder, REQUEST)), FileLock(Path(folder, GRANT)):
+            pass

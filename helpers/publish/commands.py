@@ -7,13 +7,12 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
-from helpers.claim_status import mend_of, status_of
+from helpers.chapter.claim_status import mend_of, status_of
 from helpers.publish.project import Project, check_writable
 from helpers.publish.records.runs import Run
 from helpers.publish.records.store import RunFolder, adopt, kind_of, look_up, status_report
 from helpers.publish.run import parameters
-from helpers.publish.run.report import differences, outcome
-from helpers.publish.setup.doctor import examine
+from helpers.publish.run.report import differences, misses, outcome
 from helpers.runtime import machine
 from helpers.runtime.errors import InputError
 from helpers.runtime.text import one_line
@@ -57,8 +56,6 @@ def run(options: Namespace) -> int:
 
 
 def report(options: Namespace) -> int:
-    from helpers.publish.run.report import misses
-
     folder = options.folder or Project.find().runs
     unfinished = RunFolder(folder).unfinished()
     paths = _notebooks_in(folder) if unfinished else _executed(folder)
@@ -116,13 +113,15 @@ def status(options: Namespace) -> int:
         if trouble:
             print(f"{case}: the record is {trouble}")
         elif kept:
-            print(f"{case}: current; {kept.card or 'CPU'}, {kept.facts.date[:10]}; {kept.tally()}")
+            print(f"{case}: current; {kept.gpu or 'CPU'}, {kept.facts.date[:10]}; {kept.tally()}")
         else:
             print(f"{case}: has no record; it needs no GPU, so the build runs it")
     return int(any(trouble for _, trouble in found.values()))
 
 
 def doctor(options: Namespace) -> int:
+    from helpers.publish.setup.doctor import examine
+
     _, all_run = examine(Project.find(), tell=partial(print, flush=True))
     return 0 if all_run else 1
 
@@ -144,7 +143,7 @@ def kernels(options: Namespace) -> int:
         print(f"the sources are in {options.download}")
         return 0
     if options.full and options.arch:
-        raise InputError("--arch is for the quick build; a full one chooses its own cards")
+        raise InputError("--arch is for the quick build; a full one chooses its own GPUs")
     files = find_sources(pins, options.sources) if options.sources else None
     check_compilers()
     arch = "" if options.full else options.arch or gpu_capability()
@@ -196,7 +195,7 @@ def _executed(source: Path) -> list[Path]:
 
 
 def _tick(line: str) -> None:
-    """Progress: one line that rewrites itself in a terminal, and a line a cell in a log."""
+    """Print progress: one line that rewrites itself in a terminal, and a line a cell in a log."""
     if sys.stdout.isatty():
         print(f"\r\x1b[K{line}", end="", flush=True)
     elif line:
@@ -219,7 +218,7 @@ def _report(project: Project, run: Run, out: Path) -> None:
         if status == "not reproduced":
             print(f"  {id}: {result}; expected {one_line(claim['condition'])}")
         elif status == "not mended":
-            print(f"  {id}: {result}; the fault should be gone from {mend_of(claim)} on")
+            print(f"  {id}: {result}; the bug should be gone from {mend_of(claim)} on")
         elif status == "mended":
             print(f"  {id}: {result}, as expected from {mend_of(claim)} on")
     try:
@@ -237,11 +236,11 @@ def _report(project: Project, run: Run, out: Path) -> None:
 
 
 def _where(run: Run) -> str:
-    return run.card or "the CPU"
+    return run.gpu or "the CPU"
 
 
 def _pinned(project: Project) -> dict[str, str]:
-    """The packages that are installed at a version which one of the locks pins."""
+    """Return the packages that are installed at a version which one of the locks pins."""
     locks = sorted(project.locks.glob("*.lock"))
     if not locks:
         raise InputError("--strict needs the pinned versions in .ci/, which this casebook lacks")

@@ -1,15 +1,15 @@
 """Markdown in which every value stays text: escapes, tables, and claims quoted as {{id}}."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nbformat import NotebookNode
 
+from helpers.chapter.claim_status import worded
 from helpers.publish.records.runs import Run
 from helpers.runtime.errors import InputError
 from helpers.runtime.text import one_line
-from helpers.values import worded
 
 # MathJax reads the rendered page, where an escaped dollar sign is a dollar sign again.
 VERBATIM = 'class="verbatim tex2jax_ignore mathjax_ignore"'
@@ -23,6 +23,8 @@ PUNCTUATION = re.compile(
     """,
     re.VERBOSE,
 )
+# Markdown's marks, and the colon or dot by which a viewer would take bare text for an address.
+INLINE_MARKUP = re.compile(r"[\\`*_~|<>\[\]&$]|:(?=//)|(?<=\w)\.(?=[A-Za-z]{2})")
 
 ID = r"[a-z0-9]+(?:-[a-z0-9]+)*"
 PLACEHOLDER = re.compile(rf"\{{\{{\s*(?P<placeholder>{ID})\s*\}}\}}")
@@ -40,10 +42,22 @@ NOT_PROSE = re.compile(
 )
 
 
-def literal(text: object) -> str:
-    """Return one line that stays text in Markdown, MyST and HTML."""
+def literal(text: object, for_terminal: bool = False) -> str:
+    """Return one line that stays text in Markdown, MyST and HTML.
+
+    With `for_terminal` it has a few backslashes in place of many entities, so that it is readable
+    unrendered. It is then safe only in plain Markdown, and after the start of a line.
+    """
+    if for_terminal:
+        return INLINE_MARKUP.sub(r"\\\g<0>", one_line(text))
     line = one_line(" ".join(str(text).split()))
     return PUNCTUATION.sub(lambda mark: mark["harmless"] or f"&#{ord(mark[0])};", line)
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Return a table of cells that are Markdown already."""
+    head, *body = (f"| {' | '.join(cells)} |" for cells in [heads, *rows])
+    return "\n".join([head, "|---" * len(heads) + "|", *body])
 
 
 def with_placeholders(cell: NotebookNode, run: Run) -> str:

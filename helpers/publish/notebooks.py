@@ -47,7 +47,7 @@ def read_notebook(path: Path) -> NotebookNode:
 
 
 def _json_in(content: bytes) -> Any:
-    """The file's value. If git has left something else there, the error says so."""
+    """Return the file's value. If git has left something else there, the error says so."""
     text = content.decode(json.detect_encoding(content))
     if text.startswith("version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer; `git lfs pull` fetches the file")
@@ -58,7 +58,7 @@ def _json_in(content: bytes) -> Any:
 
 
 def _spare_ids(cells: list[dict[str, Any]]) -> list[str]:
-    """Colab moves a cell's id into its metadata, where copying the cell then repeats it."""
+    """Return an id for each cell: the one that Colab moved into its metadata, if that is unique."""
     moved = [str(cell["metadata"].get("id", "")) for cell in cells]
     return [
         id if moved.count(id) == 1 and re.fullmatch(r"[\w-]{1,64}", id, re.ASCII) else f"cell-{n}"
@@ -83,7 +83,7 @@ def presents(cell: NotebookNode) -> bool:
 
 
 def statements_of(cell: NotebookNode) -> list[ast.stmt]:
-    """The cell's code. If it does not parse, one statement holds its text."""
+    """Return the cell's code. If it does not parse, one statement holds its text."""
     try:
         return ast.parse(python_of(cell)).body
     except (SyntaxError, ValueError):
@@ -91,19 +91,19 @@ def statements_of(cell: NotebookNode) -> list[ast.stmt]:
 
 
 def names_in(cell: NotebookNode) -> set[str]:
-    """Every variable that the cell's code mentions, in any scope."""
+    """Return every variable that the cell's code mentions, in any scope."""
     nodes = (node for statement in statements_of(cell) for node in ast.walk(statement))
     return {node.id for node in nodes if isinstance(node, ast.Name)}
 
 
 def data_of(cell: NotebookNode) -> dict[str, Any]:
-    """What `store_data` gave a cell."""
+    """Return what `store_data` gave a cell."""
     stored = cell.metadata.get("casebook", {}).get("data", {})
     return {name: json.loads(text) for name, text in stored.items()}
 
 
 def mark_added_cells(notebook: NotebookNode) -> NotebookNode:
-    """Under the heading "Exercises", a code cell with no tags is an exercise cell too."""
+    """Tag each untagged code cell under the heading "Exercises" as a learner's exercise cell."""
     inside = False
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
@@ -115,11 +115,11 @@ def mark_added_cells(notebook: NotebookNode) -> NotebookNode:
 
 
 def has_work(notebook: NotebookNode) -> bool:
-    """Whether someone has added a cell to the exercises, or put an answer in one."""
+    """Return whether someone has added a cell to the exercises, or put an answer in one."""
     return any(
-        ADDED in _tags(cell) or (".check(" in cell.source and not UNANSWERED.search(cell.source))
+        ADDED in tags(cell) or (".check(" in cell.source and not UNANSWERED.search(cell.source))
         for cell in notebook.cells
-        if "exercise" in _tags(cell)
+        if "exercise" in tags(cell)
     )
 
 
@@ -127,17 +127,13 @@ def forgive_work(notebook: NotebookNode) -> None:
     """Let a run go on past an error in an exercise. An untouched notebook's solutions must pass."""
     worked = has_work(notebook)
     for cell in notebook.cells:
-        theirs = not {"solution", "checker"} & set(_tags(cell))
-        if "exercise" in _tags(cell) and (worked or theirs):
-            cell.metadata.tags = list(dict.fromkeys([*_tags(cell), "raises-exception"]))
+        theirs = not {"solution", "checker"} & set(tags(cell))
+        if "exercise" in tags(cell) and (worked or theirs):
+            cell.metadata.tags = list(dict.fromkeys([*tags(cell), "raises-exception"]))
 
 
 def is_forgiven(cell: NotebookNode) -> bool:
-    return {"exercise", "raises-exception"} <= set(_tags(cell))
-
-
-def _tags(cell: NotebookNode) -> list[str]:
-    return list(cell.metadata.get("tags", []))
+    return {"exercise", "raises-exception"} <= set(tags(cell))
 
 
 def widget_state(notebook: NotebookNode) -> dict[str, Any]:
@@ -165,7 +161,10 @@ def keep_widgets(notebook: NotebookNode, state: dict[str, Any]) -> None:
 
 @lru_cache(maxsize=4096)
 def digest(source: str | bytes) -> str:
-    """Code that does not parse is digested as text."""
+    """Return a digest that ignores comments, docstrings, formatting and the Python version.
+
+    Code that does not parse is digested as text.
+    """
     try:
         form = repr(canonical(ast.parse(source)))
     except (SyntaxError, ValueError):
@@ -178,7 +177,7 @@ def cell_digest(cell: NotebookNode) -> str:
 
 
 def python_of(cell: NotebookNode) -> str:
-    """The cell's code, with IPython's magics turned into calls."""
+    """Return the cell's code, with IPython's magics turned into calls."""
     return _without_magics(cell.source)
 
 
@@ -188,7 +187,7 @@ def _without_magics(source: str) -> str:
 
 
 def code_of(notebook: NotebookNode) -> list[tuple[str, str]]:
-    """The id and digest of each cell that a record depends on, in order."""
+    """Return the id and digest of each cell that a record depends on, in order."""
     cells = [
         (cell.id, cell_digest(cell))
         for cell in notebook.cells
@@ -198,7 +197,7 @@ def code_of(notebook: NotebookNode) -> list[tuple[str, str]]:
 
 
 def canonical(node: Any) -> Any:
-    """The tree as nested lists, without the empty fields that newer Pythons keep adding."""
+    """Return the tree as nested lists, without the empty fields that newer Pythons keep adding."""
     if isinstance(node, list):
         return [canonical(item) for item in node if not _is_prose(item)]
     if isinstance(node, ast.Constant):

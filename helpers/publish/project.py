@@ -15,37 +15,31 @@ from typing import Self
 import nbformat
 from nbformat import NotebookNode
 
-import helpers
+from helpers.chapter.book import PACKAGE, SHIPPED, find_root
 from helpers.publish.notebooks import mark_added_cells, read_notebook
 from helpers.runtime import machine
 from helpers.runtime.errors import InputError
 from helpers.runtime.files import atomic_file
-
-PACKAGE = Path(helpers.__file__).resolve().parent
-SHIPPED = PACKAGE / "shipped"  # in a wheel, the notebooks and the book are here
 
 SCRATCH = re.compile(r"Untitled(-?\d+)?|.*-Copy\d+")  # the names that Jupyter makes up
 
 
 @dataclass(frozen=True)
 class Project:
-    """`root` holds `notebooks/` and `book/`. Everything generated goes under `output`."""
+    """A casebook. `root` holds `notebooks/` and `book/`, and `output` all that is generated."""
 
     root: Path
     output: Path
 
     @classmethod
     def find(cls) -> Self:
-        """The casebook around the working directory, or else the one that this package is from."""
-        here = Path.cwd()
-        for folder in (here, *here.parents, PACKAGE.parent):
-            if (folder / "notebooks").is_dir() and (folder / "book" / "_toc.yml").is_file():
-                return cls(folder, folder / "_build")
-        if (SHIPPED / "notebooks").is_dir():
-            return cls(SHIPPED, here / "_build")
-        raise InputError(
-            f"no casebook here: {here} is not inside a folder with notebooks/ and book/"
-        )
+        """Return the casebook around the working directory, or else this package's own."""
+        root, here = find_root(), Path.cwd()
+        if root is None:
+            raise InputError(
+                f"no casebook here: {here} is not inside a folder with notebooks/ and book/"
+            )
+        return cls(root, (here if root == SHIPPED else root) / "_build")
 
     @property
     def shipped(self) -> bool:
@@ -73,7 +67,7 @@ class Project:
         return next((folder for folder in folders if any(folder.glob("*.lock"))), folders[0])
 
     def cases(self, wanted: Sequence[str] = ()) -> list[str]:
-        """The wanted cases, or all of them. A case may be given as the path of its notebook."""
+        """Return the wanted cases, or all of them. A case may be given as its notebook's path."""
         stems = (path.stem for path in (self.root / "notebooks").glob("[!.]*.ipynb"))
         known = sorted(stem for stem in stems if not SCRATCH.fullmatch(stem))
         if not known:
@@ -88,18 +82,18 @@ class Project:
         return mark_added_cells(read_notebook(self.root / "notebooks" / f"{case}.ipynb"))
 
     def lacks(self, case: str) -> list[str]:
-        """The packages that a case cannot run without, and that are not installed."""
+        """Return the packages that a case cannot run without, and that are not installed."""
         needs = self.notebook(case).metadata.get("casebook", {}).get("needs", [])
         return [n for n in needs if not (machine.has(n) or find_spec(n.replace("-", "_")))]
 
     def pins(self, lock: str) -> dict[str, str]:
-        """The versions in one of the lock files."""
+        """Return the versions in one of the lock files."""
         text = (self.locks / lock).read_text(encoding="utf-8-sig")
         found = re.findall(r"(?m)^(\S+)==(\S+)", text)
         return {name.lower().replace("_", "-"): version for name, version in found}
 
     def uses_gpu(self, case: str) -> bool:
-        """False for a notebook whose metadata says that it needs no GPU."""
+        """Return whether a case needs a GPU. It does unless its metadata says otherwise."""
         return bool(self.notebook(case).metadata.get("casebook", {}).get("gpu", True))
 
 

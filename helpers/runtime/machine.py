@@ -37,7 +37,7 @@ peaks = {"gpu": 0}  # the GPU's high-water mark before its counter was last rese
 
 
 def version(package: str | None) -> str | None:
-    """The installed version, or None."""
+    """Return the installed version, or None."""
     try:
         return importlib.metadata.version(package) if package else None
     except importlib.metadata.PackageNotFoundError:
@@ -51,31 +51,31 @@ def library_versions() -> dict[str, str]:
 
 
 def has(package: str) -> bool:
-    """Whether the package is installed, with its compiled extension if it has one."""
+    """Return whether the package is installed, with its compiled extension if it has one."""
     if package in EXTENSIONS:
         return importlib.util.find_spec(EXTENSIONS[package]) is not None
     return version(package) is not None
 
 
 def cores() -> int:
-    """The cores that this process may use."""
+    """Return the cores that this process may use."""
     return len(os.sched_getaffinity(0))
 
 
 def driver() -> str | None:
-    """The NVIDIA driver's version, or None."""
+    """Return the NVIDIA driver's version, or None."""
     return next(iter(_ask_driver("driver_version")), None)
 
 
 def free_gpu_gib() -> float:
-    """The free memory of the card that a run would use, found without starting CUDA. 0 if none."""
+    """Return the free memory of the GPU that a run would use, or 0, without starting CUDA."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     free = _ask_driver("memory.free", f"--id={visible}") if visible else []
     return int(free[0]) / 1024 if free and free[0].isdigit() else 0
 
 
 def _ask_driver(field: str, *options: str) -> list[str]:
-    """One answer for each card."""
+    """Return nvidia-smi's answer for each GPU."""
     query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits", *options]
     try:
         ended = run_captured(query, timeout=20)
@@ -91,7 +91,7 @@ def installed_digest() -> str:
 
 
 def installation() -> dict[str, Any]:
-    """The part of a run's environment that is known even if its kernel has died."""
+    """Return the part of a run's environment that is known even if its kernel has died."""
     return {
         "python": platform.python_version(),
         "cpu": f"{platform.machine()}, {os.cpu_count()} cores",
@@ -103,7 +103,7 @@ def installation() -> dict[str, Any]:
 
 
 def snapshot() -> dict[str, Any]:
-    """The environment of this process, as a run stores it. `card` is None on a CPU."""
+    """Return the environment of this process, as a run stores it. `card` is None on a CPU."""
     facts = installation() | {"seed": chosen.get("seed")}
     facts["peak_host_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if (torch := sys.modules.get("torch")) is None:

@@ -73,6 +73,16 @@ def run_captured(
     return Ended(None if timed_out else process.returncode, *texts)
 
 
+def run_streamed(command: Sequence[str | Path], variables: Mapping[str, str] | None = None) -> int:
+    """Run a command that prints to this process's terminal, and return its exit status."""
+    with subprocess.Popen(command, env=variables) as process:
+        try:
+            return process.wait()
+        finally:
+            if process.poll() is None:
+                kill_tree(process.pid)
+
+
 def kill_tree(pid: int) -> None:
     """Kill a process and all of its descendants. Any of them may have ended already."""
     with suppress(psutil.NoSuchProcess):

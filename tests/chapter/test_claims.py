@@ -14,8 +14,8 @@ from helpers.chapter import (
     equals,
     error_of,
 )
+from helpers.chapter.claim_status import worded
 from helpers.chapter.claims import ClaimFailed
-from helpers.values import worded
 
 
 def last(shown):

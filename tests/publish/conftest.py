@@ -22,8 +22,8 @@ from helpers.publish.site.vendor import SCRIPTS
 from helpers.runtime.usage import RUN_FOLDER
 
 ROOT = Path(__file__).parents[2]
-# The chapter package's __init__ and helpers.needs import torch: most of a small run's time.
-LIGHT_INIT = "from helpers.chapter.claims import *\nfrom helpers.chapter.conditions import *\n"
+# The chapter package's other modules and helpers.needs import torch: most of a small run's time.
+LIGHT_INIT = "from helpers.chapter.claims import *\n"
 LIGHT_NEED = f"from dataclasses import dataclass\n\n{inspect.getsource(Need)}"
 
 

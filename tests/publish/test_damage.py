@@ -9,6 +9,8 @@ import pytest
 from helpers.cli import main
 from helpers.publish.project import Project
 from helpers.publish.records.runs import CLAIM_FIELDS, Run, contents_of, is_claim
+from helpers.publish.records.staleness.definitions import Package
+from helpers.publish.records.staleness.steps import steps_of
 from helpers.publish.site.pages import page
 
 ROOT = Path(__file__).parents[2]
@@ -24,8 +26,12 @@ def primer(tmp_path, monkeypatch):
     # The record's own cells are the notebook, so these tests hold even while the real one is stale.
     edit(RECORD, lambda data: None, to=SOURCE)
     monkeypatch.setattr("helpers.publish.records.runs.changed_helpers", lambda *_: [])
-    contents = contents_of(Run.read(RECORD).notebook)
-    edit(RECORD, lambda data: data["metadata"]["casebook"].update(contents=contents))
+    notebook = Run.read(RECORD).notebook
+    contents, basis = contents_of(notebook), notebook.metadata.casebook.basis
+    # Its imports may name modules that have moved since.
+    for then, now in zip(basis.steps, steps_of(notebook, Package(ROOT / "helpers")), strict=True):
+        then.code = now.reading.digest
+    edit(RECORD, lambda data: data["metadata"]["casebook"].update(contents=contents, basis=basis))
 
 
 def edit(path, change, to=None):

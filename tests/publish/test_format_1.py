@@ -25,7 +25,7 @@ def test_it_opens_whole_is_current_and_makes_its_page(released):
     assert record.facts.format == 1 and record.claims["exact-token"]["value"][0] == 115712
     assert released("status").returncode == released("build").returncode == 0
     page = (released.root / f"_build/html/chapters/{CASE}.html").read_text()
-    assert record.card in page and page.count(": held") == 7 and "data:image/png" in page
+    assert record.gpu in page and page.count(": held") == 7 and "data:image/png" in page
 
 
 def test_it_goes_stale_through_a_module_that_has_moved(released):

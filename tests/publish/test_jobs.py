@@ -2,6 +2,8 @@
 
 import json
 import signal
+import subprocess
+import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -11,7 +13,8 @@ import psutil
 import pytest
 
 from helpers.publish.project import Project
-from helpers.publish.run.schedule import Turn, run_all
+from helpers.publish.run.schedule import Turn, Turns, run_all
+from helpers.runtime.usage import RUN_FOLDER
 
 # Each waits until the other has started, which it can only do if they run side by side.
 MEET = """import os, time
@@ -62,6 +65,26 @@ def test_waiting_for_another_case_does_not_count_as_time_taken(tmp_path, monkeyp
     turn.next_cell()
     clock.now += 2
     assert while_waiting == [5] and turn.seconds() == 7
+
+
+def test_a_run_that_wants_to_time_goes_before_any_new_cell(tmp_path, monkeypatch):
+    turns, events = Turns(), []
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    timing, busy = Turn(turns, tmp_path / "a"), Turn(turns, tmp_path / "b")
+    monkeypatch.setenv(RUN_FOLDER, str(tmp_path / "a"))
+    code = "from helpers.performance.exclusive import alone; alone(); alone()"
+    next_cell = threading.Thread(target=lambda: (busy.next_cell(), events.append("new cell")))
+    with timing.taken(), busy.taken(), subprocess.Popen([sys.executable, "-c", code]) as child:
+        with turns.changed:
+            assert turns.changed.wait_for(lambda: turns.queue, timeout=120)
+        assert child.poll() is None  # the other run is still in its cell
+        next_cell.start()
+        assert child.wait(timeout=60) == 0
+        events.append("timed")
+        timing.next_cell()
+        next_cell.join()
+    assert events == ["timed", "new cell"]
 
 
 def test_an_interruption_stops_every_job_and_starts_no_more(casebook):

@@ -5,7 +5,7 @@ import importlib.metadata
 import nbformat
 import pytest
 
-from helpers.claim_status import status_of
+from helpers.chapter.claim_status import status_of
 from helpers.publish.project import Project
 from helpers.publish.records.runs import Run, claims_in
 from helpers.publish.run.runner import unsound_claim

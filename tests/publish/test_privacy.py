@@ -13,6 +13,7 @@ from helpers.publish.records.reads import reads_in
 from helpers.publish.records.record_data import encode
 from helpers.publish.records.runs import Run
 from helpers.publish.run.credentials import Credentials, credentials_in
+from helpers.publish.run.parameters import had_parameters
 from helpers.publish.run.runner import run_case
 
 PASSWORD = "madeup99pw"
@@ -67,10 +68,10 @@ def test_a_hidden_parameter_is_still_told_from_another(made):
     project, run = made
     url = "postgres://app:[hidden]@db.invalid/x"
     assert run.facts.parameters == {"api_key": "[hidden]", "label": url, "size": 4}
-    assert run.had_parameters(project, GIVEN)
+    assert had_parameters(run, project, GIVEN)
     for other in ({"api_key": "q7y"}, {"api_key": "[hidden]"}, {"size": 5}, {"more": 1}):
-        assert not run.had_parameters(project, GIVEN | other)
-    assert not run.had_parameters(project, {"size": 4})
+        assert not had_parameters(run, project, GIVEN | other)
+    assert not had_parameters(run, project, {"size": 4})
 
 
 @pytest.mark.parametrize(

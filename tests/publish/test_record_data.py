@@ -1,6 +1,6 @@
 import json
 from collections import Counter, namedtuple
-from dataclasses import dataclass
+from dataclasses import dataclass, field, make_dataclass
 from unittest import mock
 
 import numpy as np
@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import compare
-from helpers.publish.records.record_data import NotData, decode, encode, prune
+from helpers.publish.records.record_data import RENAMED, NotData, decode, encode, prune
 
 ATOMS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
 KEYS = st.recursive(ATOMS, lambda inner: st.tuples(inner, inner), max_leaves=3)
@@ -21,7 +21,7 @@ VALUES = st.recursive(
 
 def round_trip(value, classes=()):
     text = json.dumps(encode(value, 10**6), allow_nan=False, sort_keys=True)
-    return decode(json.loads(text), lambda _, name: {c.__name__: c for c in classes}.get(name))
+    return decode(json.loads(text), lambda _, name: [c for c in classes if c.__name__ == name])
 
 
 @given(VALUES)
@@ -62,6 +62,46 @@ def test_a_result_keeps_its_class_if_that_is_known_and_its_fields_in_any_case():
     assert (again.point.y, again.point) == (2, (1, 2))
 
 
+def result_class(module, fields, name="Layer"):
+    kind = make_dataclass(name, fields)
+    kind.__module__ = f"helpers.{module}"
+    return kind
+
+
+def test_a_result_that_has_moved_never_comes_back_as_another_class_of_its_name():
+    stored = result_class("old", ["module", "error"])("mlp", 0.5)
+    moved = result_class("new", ["module", "error", ("role", str, field(default=""))])
+    usurper, unrelated = result_class("old", ["module", "weight"]), type("Layer", (), {})
+    as_tuple = namedtuple("Layer", "module error")
+    others = [usurper, unrelated, as_tuple]
+    assert round_trip(stored, [*others, moved]) == moved("mlp", 0.5)
+    assert vars(gone := round_trip(stored, others)) == vars(stored) and type(gone) not in others
+
+
+def test_of_two_classes_that_fit_only_the_one_in_the_stored_module_is_taken():
+    own, one, other = (result_class(module, ["error"]) for module in ("old", "one", "other"))
+    assert type(round_trip(own(1), [one, own, other])) is own
+    with pytest.raises(NotData, match=r"helpers\.old\.Layer .* helpers\.one or helpers\.other"):
+        round_trip(own(1), [one, other])
+
+
+def test_a_class_and_its_fields_can_be_renamed(monkeypatch):
+    old = result_class("old", ["number", "incoming"], "Case")
+    new = result_class("new", ["number", "grad_outputs"], "Trial")
+    monkeypatch.setitem(RENAMED, ("helpers.old", "Case.incoming"), "grad_outputs")
+    assert round_trip(old(1, [2]), [old]) == old(1, [2])
+    monkeypatch.setitem(RENAMED, ("helpers.old", "Case"), "Trial")
+    assert vars(round_trip(old(1, [2]), [new])) == {"number": 1, "grad_outputs": [2]}
+
+
+def test_a_named_tuple_may_gain_a_field_with_a_default():
+    old, new = namedtuple("Phase", "batch"), namedtuple("Phase", "batch total", defaults=[9])
+    again = round_trip(old(1), [new])
+    assert type(again) is new and again == (1, 9)
+    with pytest.raises(NotData, match=r"Phase\.total is not stored"):
+        round_trip(old(1), [namedtuple("Phase", "batch total")])
+
+
 def test_what_is_not_data_is_refused_quickly_and_left_as_it_was():
     loop, numbers = [], iter(range(3))
     loop.append(loop)
@@ -92,7 +132,7 @@ Point = namedtuple("Point", "x y")
 )
 def test_pruning_keeps_what_is_read_and_nothing_else(value, accesses, kept):
     stored, parts = prune(json.loads(json.dumps(encode(value, 10**6))), accesses)
-    assert decode(stored, lambda *_: None) == kept
+    assert decode(stored, lambda *_: []) == kept
     assert all(any(access[: len(part)] == part for part in parts) for access in accesses)
 
 

@@ -28,7 +28,8 @@ def assert_gone(casebook):
 
 
 def test_a_run_carries_its_environment_and_no_machine_paths(casebook):
-    code = "import torch, helpers.runtime.machine, json\nhelpers.machine.chosen['seed'] = 5\n"
+    code = "import torch, helpers.runtime.machine, json\n"
+    code += "helpers.runtime.machine.chosen['seed'] = 5\n"
     casebook.case(
         "one", show=code + "print(label, helpers.__file__, torch.__file__, json.__file__)"
     )

@@ -85,6 +85,7 @@ CELLS = dict(
     exercise="total = 0\nprint('an exercise')",
 )
 TOY, BASE, NOTEBOOK = "helpers/toy.py", "helpers/toy_base.py", "notebooks/one.ipynb"
+RESULT = TOOLS[TOOLS.index("@dataclass") :]
 
 
 @pytest.fixture(scope="module")
@@ -158,6 +159,18 @@ HARMLESS = {
         ),
         (NOTEBOOK, "for_the_claim(value)", "toy_base.for_the_claim(value)"),
     ],
+    "a constant moves": [
+        (TOY, "FACTOR, SPARE = 2, 0", "from helpers.toy_base import FACTOR"),
+        (BASE, "def slow", "FACTOR, SPARE = 2, 0\ndef slow"),
+    ],
+    "a function that was found by its name moves": [
+        (TOY, "def by_name(x):\n    return math.floor(x) + 13\n", ""),
+        (BASE, "def slow", "import math\ndef by_name(x):\n    return math.floor(x) + 13\ndef slow"),
+    ],
+    "a class moves with its methods": [
+        (TOY, RESULT, "from helpers.toy_base import Result\n"),
+        (BASE, "def slow", f"from dataclasses import dataclass\n{RESULT}def slow"),
+    ],
     "labels": [
         (NOTEBOOK, "'a caption'", "'words'"),
         (NOTEBOOK, "print(n, TITLE", "print(n + 1, TITLE"),
@@ -226,10 +239,10 @@ IN_A_HELPER = {
     ),
     "a module's set-up": (BASE, "def slow", "print(1)\ndef slow", "helpers.toy_base"),
     "a condition's test": (
-        "helpers/chapter/conditions.py",
+        "helpers/chapter/claims.py",
         "<= bound",
         "< bound",
-        "at_most in helpers.chapter.conditions",
+        "at_most in helpers.chapter.claims",
     ),
 }
 
@@ -237,6 +250,17 @@ IN_A_HELPER = {
 @pytest.mark.parametrize("edit", HARMLESS)
 def test_these_edits_keep_a_record_current(made, edit):
     assert str(changes_after(made, "one", HARMLESS[edit])) == ""
+
+
+def test_merging_two_modules_keeps_a_record_current(made):
+    base = made.root / BASE
+    text = base.read_text()
+    base.unlink()
+    try:
+        merged = [(TOY, "from helpers.toy_base import slow", text)]
+        assert str(changes_after(made, "one", merged)) == ""
+    finally:
+        base.write_text(text)
 
 
 @pytest.mark.parametrize("edit", IN_THE_NOTEBOOK)

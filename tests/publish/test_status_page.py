@@ -16,8 +16,9 @@ def run(**statuses):
     return Run(new_notebook(cells=[new_code_cell(outputs=outputs)], metadata={"casebook": facts}))
 
 
-def sections(*arguments):
-    return html.unescape(status_page(*arguments)).split("\n## ")
+def sections(chapters, shown=None, titles=None):
+    shown = shown or {one.case: one.record for one in chapters}
+    return html.unescape(status_page(chapters, shown, titles or {})).split("\n## ")
 
 
 def test_misses_and_claims_that_never_ran_come_before_the_rest():
@@ -26,7 +27,7 @@ def test_misses_and_claims_that_never_ran_come_before_the_rest():
     top, missed, never_ran, rest = sections([Chapter("one", record, None, fresh)])
     assert re.findall(r"<b>(\d+)</b>", top) == ["4", "2", "1", "1"] and "warning" not in top
     assert re.findall(r'href="(.*?)"', missed) == ["chapters/one.html#claim-slow"]
-    assert all(words in missed for words in ("at most 5", "7 ms", "depends on the card"))
+    assert all(words in missed for words in ("at most 5", "7 ms", "depends on the GPU"))
     assert re.findall("#claim-(\\w+)", never_ran) == ["never"] and "needs a GPU" in never_ran
     assert re.findall("#claim-(\\w+)", rest) == ["good", "late", "slow", "never"]
 

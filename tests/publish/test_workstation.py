@@ -132,7 +132,12 @@ def test_a_failed_build_names_its_error_and_stops_the_others(build):
     with pytest.raises(Failure, match=r"(?s)bad did not compile.*no such type.*build\.log"):
         compile_wheels(both, "9.0", jobs=16)
     assert (both[1].root / "build/a.cu.o").exists()
-    assert ["sleep", "987"] not in [p.info["cmdline"] for p in psutil.process_iter(["cmdline"])]
+    compilers = [
+        process
+        for process in psutil.process_iter(["cmdline", "cwd"])
+        if process.info == {"cmdline": ["sleep", "987"], "cwd": str(both[0].root)}
+    ]
+    assert psutil.wait_procs(compilers, timeout=30)[1] == []  # a kill takes a moment to arrive
 
 
 def test_sources_that_are_missing_or_cut_short_are_named(tmp_path):

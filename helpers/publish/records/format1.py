@@ -1,10 +1,13 @@
 """Records of format 1, which hold no data and know their code by whole cells and modules."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
-from helpers.publish.notebooks import digest
+from nbformat import NotebookNode
 
-WATCHED = ("kernels", "references", "checkpoints")
+from helpers.publish.notebooks import code_of, digest
+from helpers.publish.records.staleness.basis import difference
+
 EMPTIED = ("helpers.kernels", "helpers.references")  # packages whose modules have all moved
 # For each module that has moved, the name that format 1 knows it by.
 NAMES_IN_FORMAT_1 = {
@@ -31,15 +34,20 @@ NAMES_IN_FORMAT_1 = {
 }
 
 
-def module_digests(package: Path) -> dict[str, str]:
-    """The digest of each watched module, by the name that it was released under."""
-    digests = dict.fromkeys(EMPTIED, digest(""))
+def changed_cell(record: NotebookNode, source: NotebookNode) -> str | None:
+    """Return how today's code cells differ from the record's, exercises apart, if they do."""
+    return difference(code_of(record), code_of(source))
+
+
+def changed_modules(recorded: Mapping[str, str], package: Path) -> list[str]:
+    """Return the modules, by their names in the record, whose digest is no longer the record's."""
+    now = dict.fromkeys(EMPTIED, digest(""))
     for path in sorted(package.rglob("[!.]*.py")):
         name = ".".join(("helpers", *path.relative_to(package).with_suffix("").parts))
         name = _name_in_format_1(name.removesuffix(".__init__"))
-        if name.partition(".")[2].partition(".")[0] in WATCHED:
-            digests[name] = digest(path.read_bytes())
-    return digests
+        if name in recorded:
+            now[name] = digest(path.read_bytes())
+    return [name for name, code in recorded.items() if now.get(name) != code]
 
 
 def _name_in_format_1(module: str) -> str:

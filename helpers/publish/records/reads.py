@@ -71,7 +71,7 @@ def deleted_by(cell: NotebookNode) -> set[str]:
 
 
 class _Flow:
-    """Walks statements in order. A name is read unless every path to it has set it first."""
+    """A data-flow analysis: a name is read unless every path to it has set it first."""
 
     def __init__(self) -> None:
         self.found: dict[str, set[Access]] = defaultdict(set)
@@ -129,7 +129,8 @@ def _mentions(nodes: Iterable[ast.AST], local: Set[str]) -> Iterator[Mention]:
     for node in nodes:
         children = list(ast.iter_child_nodes(node))
         if mention := _chain(node):
-            yield from [] if mention[0] in local else [mention]
+            if mention[0] not in local:
+                yield mention
         elif isinstance(node, (*FUNCTIONS, ast.Lambda)):
             body: list[Any] = node.body if isinstance(node.body, list) else [node.body]
             shared = {
@@ -176,7 +177,7 @@ def _is_literal(node: ast.AST) -> bool:
 
 
 def inputs_of(cell: NotebookNode) -> set[str]:
-    """The variables that the cell reads from other cells."""
+    """Return the variables that the cell reads from other cells."""
     statements = statements_of(cell)
     reading = Reading(statements, lambda path, _: Target(path))
     return reading.now | (reading.later - bound_by(statements))

@@ -6,18 +6,22 @@ import dataclasses
 import math
 import sys
 from collections import Counter, defaultdict, namedtuple
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
-# Result classes that an earlier release stored under another name.
+# Today's name for a result class, or a `Class.field`, by the module and name that a record has.
+# A class that only moves needs no entry.
 RENAMED = {
-    ("helpers.numerics.diagnosis.finding", "Finding"): "DiagnosisFinding",
+    ("helpers.checkpoints.audit", "Finding"): "AuditFinding",
     ("helpers.checkpoints.audit_report", "Finding"): "AuditFinding",
+    ("helpers.checks.kernels.case", "Case.incoming"): "grad_outputs",
+    ("helpers.numerics.diagnosis.finding", "Finding"): "DiagnosisFinding",
 }
 
 Access = tuple[str, ...]  # `run["loss"].mean` is ("['loss']", ".mean"), and `run` alone is ()
+ClassFinder = Callable[[str, str], Iterable[type]]  # a stored module and a name -> the candidates
 
 
 class NotData(ValueError):
@@ -29,7 +33,7 @@ class TooLarge(NotData):
 
 
 def encode(value: Any, limit: int) -> Any:
-    """The value as strict JSON of about `limit` bytes at most. Tensors move to the CPU."""
+    """Return the value as strict JSON of about `limit` bytes at most. Tensors move to the CPU."""
     try:
         return _Encoder(limit).encode(value)
     except RecursionError:
@@ -169,11 +173,14 @@ def _is_plain(key: Any) -> bool:
     return True
 
 
-def decode(stored: Any, find_class: Callable[[str, str], type | None]) -> Any:
-    """The value again. `find_class(module, name)` gives a result's class, if it is a known one."""
+def decode(stored: Any, find_classes: ClassFinder) -> Any:
+    """Return the value that `encode` was given.
+
+    `find_classes(module, name)` gives the known classes with that name, any in that module first.
+    """
 
     def again(part: Any) -> Any:
-        return decode(part, find_class)
+        return decode(part, find_classes)
 
     match stored:
         case list():
@@ -193,7 +200,7 @@ def decode(stored: Any, find_class: Callable[[str, str], type | None]) -> Any:
             return type(name, (Exception,), {})(message)
         case {"object": name, "fields": pairs} | {"named tuple": name, "fields": pairs}:
             fields = {field: again(item) for field, item in pairs}
-            return _rebuilt(find_class(stored["module"], name), name, fields, "object" in stored)
+            return _rebuild(stored["module"], name, fields, "object" not in stored, find_classes)
         case {"array": _} | {"scalar": _}:
             return _array(stored)
         case {"tensor": _} | {"dtype": _} | {"device": _}:
@@ -205,14 +212,53 @@ def decode(stored: Any, find_class: Callable[[str, str], type | None]) -> Any:
     return stored
 
 
-def _rebuilt(kind: Any, name: str, fields: dict[str, Any], is_object: bool) -> Any:
-    """An instance of its own class if that can hold these fields, or else just the fields."""
-    if not is_object:
-        fits = getattr(kind, "_fields", None) == tuple(fields)
-        return tuple.__new__(kind if fits else namedtuple(name, fields), fields.values())
-    if not dataclasses.is_dataclass(kind):
-        return SimpleNamespace(**fields)
-    instance: Any = object.__new__(kind)  # type: ignore[arg-type]
+def _rebuild(
+    module: str, name: str, fields: dict[str, Any], is_tuple: bool, find_classes: ClassFinder
+) -> Any:
+    """Return a stored object as an instance of its own class, or as its fields if that is gone.
+
+    Its class has its name and all of its fields. Of several such, only one that is still in the
+    stored module can be told from the others.
+    """
+    fitting: dict[type, dict[str, Any]] = {}
+    for kind in find_classes(module, RENAMED.get((module, name), name)):
+        known = _declared_fields(kind, is_tuple)
+        if known is None:
+            continue
+        renamed = {
+            field if field in known else RENAMED.get((module, f"{name}.{field}"), field): value
+            for field, value in fields.items()
+        }
+        if not renamed.keys() <= set(known):
+            continue
+        if kind.__module__ == module:
+            return _instance(kind, renamed)
+        fitting[kind] = renamed
+    if len(fitting) > 1:
+        homes = " or ".join(kind.__module__ for kind in fitting)
+        raise NotData(f"the stored {module}.{name} could be the class of that name in {homes}")
+    if fitting:
+        return _instance(*fitting.popitem())
+    return namedtuple(name, fields)(**fields) if is_tuple else SimpleNamespace(**fields)
+
+
+def _declared_fields(kind: Any, is_tuple: bool) -> Collection[str] | None:
+    """Return a named tuple's or a dataclass's fields, or None for another kind of class."""
+    if is_tuple:
+        return getattr(kind, "_fields", None)
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return None
+
+
+def _instance(kind: Any, fields: dict[str, Any]) -> Any:
+    """Return an instance, without running its code. A field added since takes its default."""
+    if hasattr(kind, "_fields"):
+        values = kind._field_defaults | fields
+        if lacking := [name for name in kind._fields if name not in values]:
+            raise NotData(f"{kind.__name__}.{lacking[0]} is not stored, and has no default")
+        return tuple.__new__(kind, [values[name] for name in kind._fields])
+    instance = object.__new__(kind)
     factories = {one.name: one.default_factory for one in dataclasses.fields(kind)}
     added = {name: make() for name, make in factories.items() if callable(make)}
     if "versions" in added:  # today's would be those of the wrong run

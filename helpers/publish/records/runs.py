@@ -3,18 +3,17 @@
 import ast
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from nbformat import NotebookNode
 
-from helpers.claim_status import MEASURED, STATUSES, release, status_of
+from helpers.chapter.claim_status import MEASURED, STATUSES, release, status_of
 from helpers.publish.notebooks import (
     INJECTED,
     code_cells,
-    code_of,
     data_of,
     is_forgiven,
     read_notebook,
@@ -22,12 +21,11 @@ from helpers.publish.notebooks import (
     widget_state,
 )
 from helpers.publish.project import Project
-from helpers.publish.records.format1 import module_digests
+from helpers.publish.records import format1
 from helpers.publish.records.reads import reads_in
 from helpers.publish.records.staleness.basis import (
     changed_cell,
     changed_helpers,
-    difference,
     worded_id,
 )
 from helpers.publish.records.staleness.definitions import Package
@@ -38,8 +36,8 @@ from helpers.publish.records.staleness.own_code import (
     unfollowed_files,
 )
 from helpers.publish.records.staleness.steps import Step, steps_of
-from helpers.publish.run.parameters import signatures
 from helpers.runtime.errors import InputError
+from helpers.runtime.text import some_of
 
 FORMAT = 2
 FIELDS = {
@@ -52,7 +50,7 @@ CLAIM_FIELDS = {
     **dict.fromkeys(["needs", "depends_on", "version"], str | None),
     "value": object,
 }
-MOST_NAMED = 5
+MOST_NAMED = 5  # of the things that have changed
 CARD = re.compile(rf"claim ([a-z0-9-]+): ({'|'.join(STATUSES)})\n")  # how a claim's card begins
 
 
@@ -74,16 +72,17 @@ class Changes:
         if self.cell:
             return self.cell
         if self.helpers:
-            return f"{_listed(self.helpers)} {'have' if self.helpers[1:] else 'has'} changed"
+            verb = "have" if len(self.helpers) > 1 else "has"
+            return f"{some_of(self.helpers, MOST_NAMED)} {verb} changed"
         if self.unfollowed:
-            names = _listed(self.unfollowed)
+            names = some_of(self.unfollowed, MOST_NAMED)
             return f"it is too old to say whether {names} changed; run it again"
         return ""
 
 
 @dataclass(frozen=True)
 class Run:
-    """`facts` is the notebook's `casebook` metadata; the manual describes its fields."""
+    """An executed notebook. `facts` is its `casebook` metadata, which the manual describes."""
 
     notebook: NotebookNode
 
@@ -107,8 +106,8 @@ class Run:
                 raise InputError(f"{path}: its metadata has no valid {name!r}")
         if "own_code" in facts and not is_own_code(facts["own_code"]):
             raise InputError(f"{path}: its metadata has no valid 'own_code'")
-        packages, card = facts["environment"].get("packages", {}), facts["environment"].get("card")
-        if not isinstance(packages, dict) or not isinstance(card, str | None):
+        packages, gpu = facts["environment"].get("packages", {}), facts["environment"].get("card")
+        if not isinstance(packages, dict) or not isinstance(gpu, str | None):
             raise InputError(f"{path}: its metadata has no valid 'environment'")
         for cell in notebook.cells:
             if damage := _damage(cell, passed=facts["status"] == "passed"):
@@ -136,7 +135,7 @@ class Run:
         return bool(self.facts.format > 1)
 
     @property
-    def card(self) -> str | None:
+    def gpu(self) -> str | None:
         """The GPU's name, or None for a run on a CPU."""
         return self.facts.environment.get("card")
 
@@ -145,21 +144,15 @@ class Run:
         return {claim["id"]: claim for cell in self.notebook.cells for claim in claims_in(cell)}
 
     def tally(self) -> str:
-        """Such as "12 held, 3 not run"."""
+        """Return the claims' counts, such as "12 held, 3 not run"."""
         counts = Counter(map(status_of, self.claims.values()))
         return ", ".join(f"{counts[s]} {s}" for s in STATUSES if counts[s]) or "no claims"
 
     def unpresentable(self) -> Iterator[tuple[str, str, str]]:
-        """Each present cell that reads a variable which is not data, with its name and why."""
+        """Yield the cell, the variable and the reason, for each read of what is not data."""
         for read in reads_in((cell, data_of(cell)) for cell in code_cells(self.notebook)):
             if reason := read.entry.get("left out"):
                 yield read.cell, read.name, reason
-
-    def had_parameters(self, project: Project, parameters: Mapping[str, Any]) -> bool:
-        """Return whether the run had these parameters, those that it hides included."""
-        hidden, shown = self.facts.get("hidden_parameters", {}), self.facts.parameters
-        signed = signatures(project, {n: v for n, v in parameters.items() if n in hidden})
-        return bool(shown | hidden == dict(parameters) | signed)
 
     def twins(self, steps: list[Step]) -> dict[str, NotebookNode]:
         """Return, for the id of each of today's measuring cells, the cell that did its work."""
@@ -180,15 +173,14 @@ class Run:
             yield cell, data
 
     def staleness(self, project: Project, case: str) -> str | None:
-        """What has changed since this run, or None if it is current."""
+        """Return what has changed since this run, or None if it is current."""
         return str(self.changes(project, case)) or None
 
     def changes(self, project: Project, case: str) -> Changes:
         source, own = project.notebook(case), OwnFiles(project)
         if not self.has_data:
-            now = module_digests(project.package)
-            modules = [name for name, code in self.facts.modules.items() if now.get(name) != code]
-            cell = difference(code_of(self.notebook), code_of(source))
+            cell = format1.changed_cell(self.notebook, source)
+            modules = format1.changed_modules(self.facts.modules, project.package)
             return Changes(cell, modules, unfollowed_files(own, self.notebook, source))
         package = Package(project.package)
         steps = steps_of(source, package)
@@ -222,12 +214,6 @@ def is_claim(output: NotebookNode) -> bool:
     return "claim" in output.get("metadata", {}).get("casebook", {})
 
 
-def _listed(names: list[str]) -> str:
-    more = len(names) - MOST_NAMED
-    *others, last = [*names[:MOST_NAMED], f"{more} more"] if more > 0 else names
-    return f"{', '.join(others)} and {last}" if others else last
-
-
 def _held_by(cell: NotebookNode) -> list[str]:
     """Return a name for each thing in a cell. A stream counts once, as editors join its parts."""
     held = [f"the claim {claim['id']}" for claim in claims_in(cell)]
@@ -250,7 +236,9 @@ def _losses(notebook: NotebookNode) -> Iterator[str]:
         elif held:
             lost = Counter(str(held).split(", ")) - Counter(now[holder].split(", "))
             yield from (f"{holder} has lost {thing}" for thing in lost)
-    for cell in cells.values() if "contents" not in facts else ():
+    if "contents" in facts:
+        return
+    for cell in cells.values():
         texts = [output.get("data", {}).get("text/plain", "") for output in cell.outputs]
         ids = [card[1] for card in map(CARD.match, texts) if card]
         if facts.status == "passed":
@@ -280,7 +268,7 @@ def _is_basis(basis: Any, notebook: NotebookNode) -> bool:
 
 
 def _damage(cell: NotebookNode, passed: bool) -> str:
-    """What has happened to this cell since the runner wrote it. Empty if nothing shows."""
+    """Return what has happened to this cell since the runner wrote it. Empty if nothing shows."""
     try:
         claims = claims_in(cell)
     except TypeError:

@@ -1,4 +1,6 @@
-"""A folder of runs, in which a run that does not pass never destroys one that did.
+"""Where runs are kept: in a folder of runs, and once adopted, as the book's records.
+
+In a folder of runs, a run that does not pass never destroys one that did:
 
     CASE.ipynb               the latest run that ended, however it ended
     last-passed/CASE.ipynb   the run that passed before it, until the case passes again
@@ -9,12 +11,11 @@ Files only ever move by renaming, so a kill or a full disk at any moment loses n
 
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from helpers.claim_status import status_of
+from helpers.chapter.claim_status import status_of
 from helpers.publish.markdown import write_values
 from helpers.publish.notebooks import read_notebook
 from helpers.publish.project import Project, write_notebook, write_whole
@@ -73,34 +74,34 @@ def adopt(project: Project, path: Path) -> Run:
         raise InputError(f"{path}: refused: there is no case {case!r}")
     if not run.passed:
         raise InputError(f"{path}: refused: the run {_ended(run)}: {run.facts.problem}")
-    if run.card is None and project.uses_gpu(case):
+    if run.gpu is None and project.uses_gpu(case):
         raise InputError(f"{path}: refused: it ran on a CPU")
     if reason := run.staleness(project, case):
         raise InputError(f"{path}: refused: it is stale: {reason}")
     write_whole(project.records / f"{case}.ipynb", path.read_bytes())
     source = project.root / "notebooks" / f"{case}.ipynb"
-    with suppress(InputError):  # a quote of no claim is the build's to report
-        if write_values(notebook := read_notebook(source), run):
-            write_notebook(notebook, source)
+    notebook = read_notebook(source)
+    if write_values(notebook, run):
+        write_notebook(notebook, source)
     return run
 
 
 def look_up(project: Project, case: str) -> tuple[Run | None, str | None]:
-    """The case's record, and what is wrong with it, if anything is.
+    """Return the case's record, and what is wrong with it, if anything is.
 
     A case that needs no GPU may do without one, since any build can run it.
     """
     record, on_gpu = Run.find(project.records, case), project.uses_gpu(case)
     if record is None:
         return None, "missing" if on_gpu else None
-    if not record.passed or (on_gpu and record.card is None):
+    if not record.passed or (on_gpu and record.gpu is None):
         return record, f"not valid: it is not a passed run{' on a GPU' if on_gpu else ''}"
     reason = record.staleness(project, case)
     return record, reason and f"stale: {reason}"
 
 
 def can_be_shown(project: Project, case: str, record: Run | None, trouble: str | None) -> bool:
-    """Whether a page may show the record. It may if nothing but a helper has changed."""
+    """Return whether a page may show the record. It may if only a helper has changed."""
     if record is None or trouble is None:
         return record is not None
     return trouble.startswith("stale") and not record.changes(project, case).cell
@@ -111,13 +112,13 @@ def kind_of(project: Project, case: str) -> str:
 
 
 def status_report(project: Project) -> dict[str, Any]:
-    """What `casebook status --json` prints."""
+    """Return what `casebook status --json` prints."""
     report = {}
     for case in project.cases():
         record, trouble = look_up(project, case)
         claims = record.claims if record else {}
         report[case] = {
-            "device": record and record.card,
+            "device": record and record.gpu,
             "stale": trouble is not None,
             "claims": {
                 id: {"status": status_of(c), "value": c["value"]} for id, c in claims.items()

@@ -19,12 +19,13 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_core.utils import run_sync
 
 from helpers.runtime import machine, usage
+from helpers.runtime.process import kill_tree
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def importing(package: Path) -> dict[str, str]:
-    """The environment for a process that must import this copy of `helpers`."""
+    """Return the environment for a process that must import this copy of `helpers`."""
     path = [str(package.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     return os.environ | {"PYTHONPATH": os.pathsep.join(path)}
 
@@ -68,12 +69,14 @@ class Kernel(AsyncKernelManager):
     def stop(self, reason: str) -> None:
         """Kill the kernel and whatever it started. papermill then saves what it has."""
         self.stopped = reason
+        if pid := getattr(self.provisioner, "pid", None):
+            kill_tree(pid)
         if group := getattr(self.provisioner, "pgid", None):
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError):  # orphans have left the tree, but not the group
                 os.killpg(group, signal.SIGKILL)
 
     def evaluate(self, expression: str) -> Any:
-        """The JSON value of an expression in the kernel, or None if it cannot answer."""
+        """Return the JSON value of an expression in the kernel, or None if it cannot answer."""
         if self.stopped or not run_sync(self.is_alive)():
             return None
         client = BlockingKernelClient()
@@ -92,7 +95,7 @@ class Kernel(AsyncKernelManager):
 
 @contextmanager
 def stopping_on_signals(stopped: threading.Event | None = None) -> Iterator[None]:
-    """Ctrl-C and the like kill every kernel. Only the main thread can arrange that."""
+    """Make Ctrl-C and the like kill every kernel. Outside the main thread, do nothing."""
 
     def stop(*_: Any) -> None:
         if stopped:
@@ -115,7 +118,7 @@ def guarded_kernel(
     folder: Path | None = None,
     clock: Callable[[], float] = time.monotonic,
 ) -> Iterator[Kernel]:
-    """A kernel that is killed at the deadline, on a signal, and at the end in any case."""
+    """Yield a kernel that is killed at the deadline, on a signal, and at the end in any case."""
     kernel, over, deadline = Kernel(package, folder), threading.Event(), clock() + timeout
 
     def watch() -> None:

@@ -42,7 +42,7 @@ class Seen(NamedTuple):
 
 
 class Observer:
-    """Call `reach` before each cell, and once more with None after the last."""
+    """A run's observer. Call `reach` before each cell, and once more with None after the last."""
 
     def __init__(self, source: NotebookNode, folder: Path) -> None:
         self.folder = folder
@@ -90,11 +90,11 @@ class Observer:
 
         A deleted variable is None. Those named in `hidden` are credentials, whatever they hold.
         """
-        made = list(self._made(notebook))
+        cells = list(self._with_variables(notebook))
         accesses: dict[tuple[str, str], set[Access]] = defaultdict(set)
-        for read in reads_in(made):
+        for read in reads_in(cells):
             accesses[read.origin, read.name] |= read.accesses
-        for cell, data in made:
+        for cell, data in cells:
             stored = {}
             for name, entry in data.items():
                 kept = entry and _only_read(entry, accesses[cell.id, name])
@@ -109,15 +109,17 @@ class Observer:
             if stored:
                 cell.metadata.casebook = {"data": stored}
 
-    def _made(self, notebook: NotebookNode) -> Iterator[tuple[NotebookNode, dict[str, Any]]]:
+    def _with_variables(
+        self, notebook: NotebookNode
+    ) -> Iterator[tuple[NotebookNode, dict[str, Any]]]:
         """Yield each code cell, with the variables that it made if it measures."""
         overwritten: set[str] = set()  # by a cell whose values the record does not keep
         for cell in code_cells(notebook):
             seen, data = self.seen.get(cell.id), {}
             if seen and measures(cell):
-                made = seen.changed | (overwritten & bound_by(statements_of(cell)))
-                overwritten -= made
-                data = {name: seen.variables.get(name) for name in sorted(made)}
+                names = seen.changed | (overwritten & bound_by(statements_of(cell)))
+                overwritten -= names
+                data = {name: seen.variables.get(name) for name in sorted(names)}
             elif seen:
                 overwritten |= seen.changed | bound_by(statements_of(cell))
             yield cell, data
@@ -170,18 +172,20 @@ def loaded_files(own: OwnFiles, folder: Path, size: int | None) -> Loaded:
     first: dict[str, str] = {}  # whether each file was first loaded, or first written
     loaded, unmarked = set(), set()
     for line in (folder / file_watch.LOG).read_bytes()[:size].split(b"\n")[:-1]:
-        kind, subject = json.loads(line)
+        kind, detail = json.loads(line)
         if kind == file_watch.UNMARKED:
-            unmarked.add(own.package / subject)
+            unmarked.add(own.package / detail)
         elif kind == file_watch.COMMAND:
-            paths = _run_by(own, **subject)
-            unmarked |= set() if subject["watched"] else paths
+            paths = _run_by(own, **detail)
+            if not detail["watched"]:
+                unmarked |= paths
             for name in own.names_of(paths):
                 first.setdefault(name, file_watch.LOADED)
                 loaded.add(name)
         else:
-            first.setdefault(subject, kind)
-            loaded |= {subject} if kind == file_watch.LOADED else set()
+            first.setdefault(detail, kind)
+            if kind == file_watch.LOADED:
+                loaded.add(detail)
     generated = {name for name in loaded if first[name] == file_watch.WRITTEN}
     files = {}
     for name in loaded - generated:
@@ -196,8 +200,8 @@ def loaded_files(own: OwnFiles, folder: Path, size: int | None) -> Loaded:
 
 def _run_by(own: OwnFiles, words: list[str], folder: str, watched: bool) -> set[Path]:
     """Return the files that a command may run without logging them: it may be no Python at all."""
-    given = [words[0], *(word for word in words if word.endswith(file_watch.SUFFIXES))]
-    paths = {Path(os.path.abspath(os.path.join(folder, word))) for word in given}
+    named = [words[0], *(word for word in words if word.endswith(file_watch.SUFFIXES))]
+    paths = {Path(os.path.abspath(os.path.join(folder, word))) for word in named}
     paths |= own.named_in(" ".join(words), Path(folder))
     unlogged = [path for path in paths if not (watched and path.suffix == ".py")]
     return paths | own.with_their_imports(unlogged)

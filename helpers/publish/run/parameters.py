@@ -5,7 +5,6 @@ import hmac
 import json
 import math
 import os
-import tempfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +12,10 @@ from nbformat import NotebookNode
 
 from helpers.publish.notebooks import python_of, tags
 from helpers.publish.project import Project
+from helpers.publish.records.runs import Run
 from helpers.publish.run.credentials import MASK, Credentials, credentials_in, is_credential
 from helpers.runtime.errors import InputError
+from helpers.runtime.files import atomic_file
 
 KEY_FILE = ".parameter-key"  # in the folder of generated files, which is never committed
 TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -27,7 +28,7 @@ KINDS = {
 
 
 def defaults(case: str, notebook: NotebookNode) -> dict[str, Any]:
-    """The names that the `parameters` cell assigns. A default that is no literal is None."""
+    """Return the names that the `parameters` cell assigns. A default that is no literal is None."""
     cell = next((cell for cell in notebook.cells if "parameters" in tags(cell)), None)
     try:
         statements = ast.parse(python_of(cell)).body if cell else []
@@ -45,18 +46,18 @@ def defaults(case: str, notebook: NotebookNode) -> dict[str, Any]:
 
 
 def assign(
-    given: Mapping[str, str], known: Mapping[str, Mapping[str, Any]]
+    texts: Mapping[str, str], known: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, dict[str, Any]]:
-    """For each case, the given values that it has a parameter for and that change its default."""
+    """Return, for each case, the values that it has a parameter for and that change a default."""
     names = sorted({name for case in known.values() for name in case})
-    for name in given:
+    for name in texts:
         if name not in names:
             choice = f"the parameters are {', '.join(names)}" if names else "there are none"
             raise InputError(f"unknown parameter {name!r} for {', '.join(known)}; {choice}")
     return {
         case: {
             name: value
-            for name, text in given.items()
+            for name, text in texts.items()
             if name in own and (value := _typed(name, text, own[name])) != own[name]
         }
         for case, own in known.items()
@@ -87,14 +88,21 @@ def signatures(project: Project, parameters: Mapping[str, Any]) -> dict[str, str
     path = project.output / KEY_FILE
     if not path.exists():
         project.output.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=project.output, delete=False) as draft:
-            draft.write(os.urandom(32))
-        os.replace(draft.name, path)
+        with atomic_file(path) as file:
+            os.fchmod(file.fileno(), 0o600)
+            file.write(os.urandom(32))
     key = path.read_bytes()
     return {
         name: hmac.digest(key, ascii([name, value]).encode(), "sha256").hex()
         for name, value in parameters.items()
     }
+
+
+def had_parameters(run: Run, project: Project, parameters: Mapping[str, Any]) -> bool:
+    """Return whether a run had these parameters, those that it hides included."""
+    hidden, shown = run.facts.get("hidden_parameters", {}), run.facts.parameters
+    signed = signatures(project, {n: v for n, v in parameters.items() if n in hidden})
+    return bool(shown | hidden == dict(parameters) | signed)
 
 
 def _texts(value: Any) -> list[str]:

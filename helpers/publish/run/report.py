@@ -1,20 +1,15 @@
 """Reports on runs: how each ended, and which claims differ from the record or missed."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
-from helpers.claim_status import NEWS, mend_of, status_of
+from helpers.chapter.claim_status import NEWS, mend_of, status_of, worded
+from helpers.publish.markdown import literal, table
 from helpers.publish.records.runs import Run
-from helpers.runtime.text import one_line
-from helpers.values import worded
-
-# Markdown's marks, and the colon or dot by which a viewer would take bare text for an address.
-MARKUP = re.compile(r"[\\`*_~|<>\[\]&$]|:(?=//)|(?<=\w)\.(?=[A-Za-z]{2})")
 
 
 def differences(run: Run, record: Run) -> list[str]:
-    """One line for each claim whose status or value is not the record's."""
+    """Return one line for each claim whose status or value is not the record's."""
     here, there = run.claims, record.claims
     lines = [
         f"{id}: {outcome(here.get(id))} here; {outcome(there.get(id))} in the record"
@@ -28,7 +23,7 @@ def differences(run: Run, record: Run) -> list[str]:
 
 
 def outcome(claim: Any) -> str:
-    """Such as "held (0.33)"."""
+    """Return a claim's status and value, such as "held (0.33)"."""
     if claim is None:
         return "absent"
     if claim["status"] == "not run":
@@ -37,7 +32,7 @@ def outcome(claim: Any) -> str:
 
 
 def misses(runs: Sequence[Run], unfinished: Sequence[str] = ()) -> tuple[str, bool]:
-    """The report, and whether every run passed with no news. A known mend is no news."""
+    """Return the report, and whether every run passed with no news. A known fix is no news."""
     rows, lines, news = [], [], set()
     mended: list[str] = []
     for run in runs:
@@ -49,16 +44,16 @@ def misses(runs: Sequence[Run], unfinished: Sequence[str] = ()) -> tuple[str, bo
         for claim in run.claims.values():
             if (status := status_of(claim)) in NEWS:
                 news.add(status)
-                rows.append(f"| {case} | {' | '.join(map(_text, _cells(claim)))} |")
+                rows.append([case, *map(_text, _cells(claim))])
             elif status == "mended":
                 mended.append(f"- {case}: {_text(claim['id'])}, in {_text(mend_of(claim))}")
     for case in unfinished:
         lines.append(f"- {_text(case)}: **unfinished**: its run was killed, or is still going")
     if rows:
-        lines += ["", "| Case | Claim | Status | Measured | Expected | Depends on |"]
-        lines += ["|---|---|---|---|---|---|", *rows]
+        heads = ["Case", "Claim", "Status", "Measured", "Expected", "Depends on"]
+        lines += ["", table(heads, rows)]
     if mended:
-        lines += ["", "These faults are gone, as their chapters expect:", "", *mended]
+        lines += ["", "These bugs are gone, as their chapters expect:", "", *mended]
     packages = runs[0].facts.environment.get("packages", {}) if runs else {}
     lines += ["", _text(", ".join(f"{name} {version}" for name, version in packages.items()))]
     if unfinished or not all(run.passed for run in runs):
@@ -75,13 +70,14 @@ def _cells(claim: Any) -> list[str]:
 
 
 def _heading(news: set[str], any_mended: bool) -> str:
+    if not news and any_mended:
+        return "Every claim that ran has held, or is known to be mended"
     if not news:
-        return "Every claim that ran has held" + ", or is known to be mended" * any_mended
+        return "Every claim that ran has held"
     if news == {"not mended"}:
-        return "Some faults are there in a release that should have mended them"
+        return "Some bugs are there in a release that should have fixed them"
     return "Some claims no longer reproduce"
 
 
 def _text(value: object) -> str:
-    """Text that stays text in Markdown, and is still easy to read in a terminal."""
-    return MARKUP.sub(r"\\\g<0>", one_line(value))
+    return literal(value, for_terminal=True)

@@ -19,7 +19,7 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell
 from papermill.engines import NBClientEngine, papermill_engines
 
-from helpers.claim_status import NEWS, status_of
+from helpers.chapter.claim_status import NEWS, status_of
 from helpers.publish.notebooks import (
     INJECTED,
     code_cells,
@@ -169,7 +169,7 @@ def _credentials(
 
 
 def _blank(notebook: NotebookNode) -> NotebookNode:
-    """The notebook without what an earlier execution, in JupyterLab say, left in it."""
+    """Return the notebook without what an earlier execution, in JupyterLab say, left in it."""
     left = {INJECTED, ERROR_MARKER}
     notebook.cells = [cell for cell in notebook.cells if not left & set(tags(cell))]
     forgive_work(notebook)
@@ -181,7 +181,7 @@ def _blank(notebook: NotebookNode) -> NotebookNode:
 def _execute(
     source: NotebookNode, parameters: dict[str, Any], kernel: Kernel, announce: Callable[..., None]
 ) -> tuple[NotebookNode, str]:
-    """The executed notebook, and why it ended early if no cell says so itself."""
+    """Return the executed notebook, and why it ended early if no cell says so itself."""
     crash = ""
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as folder:
@@ -210,7 +210,7 @@ def _execute(
 
 
 def _problem(notebook: NotebookNode, crash: str) -> str:
-    """One line that names the cell, and the claim if one failed. Empty if all went well."""
+    """Return one line that names the cell, and the claim if one failed. Empty if all went well."""
     cells = [cell for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
     for cell in cells:
         for output in cell.outputs:
@@ -230,7 +230,7 @@ def _finished(notebook: NotebookNode) -> bool:
 
 
 def unsound_claim(notebook: NotebookNode, pinned: Mapping[str, str]) -> str:
-    """The first claim that fails a run without stopping it. Empty if there is none."""
+    """Return the first claim that fails a run without stopping it. Empty if there is none."""
     seen = set()
     for cell in notebook.cells:
         for claim in claims_in(cell):
@@ -247,7 +247,7 @@ def unsound_claim(notebook: NotebookNode, pinned: Mapping[str, str]) -> str:
 
 
 def with_repeats(source: NotebookNode, has_parameters: bool) -> NotebookNode:
-    """The notebook, and then each of its cells from last to first, so that none leads up to one."""
+    """Return the notebook followed by its cells from last to first, so that each runs alone."""
     longer, worked = copy.deepcopy(source), has_work(source)
     for number, cell in reversed(list(enumerate(code_cells(source)))):
         restores_defaults = has_parameters and "parameters" in tags(cell)
@@ -279,7 +279,7 @@ def take_repeats(notebook: NotebookNode, observer: Observer) -> str:
 
 
 def _visible_text(cell: NotebookNode) -> str:
-    """What a cell shows, without warnings, progress bars and addresses in memory."""
+    """Return what a cell shows, without warnings, progress bars and addresses in memory."""
     texts = [
         output.get("text") or output.get("data", {}).get("text/plain", "")
         for output in cell.outputs

@@ -4,18 +4,19 @@ import json
 import os
 import platform
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from helpers.publish.notebooks import python_of, tags
+from helpers.publish.notebooks import code_cells, python_of, tags
 from helpers.publish.project import Project
 from helpers.publish.run.kernel import importing
 from helpers.runtime import machine
+from helpers.runtime.process import Ended, run_captured
 from helpers.runtime.text import one_line
 
 PROBE, PROBE_SECONDS = Path(__file__).with_name("probe.py"), 300
@@ -41,7 +42,7 @@ PROGRAMS = {
 def examine(
     project: Project, tell: Callable[[str], None] = lambda line: None
 ) -> tuple[list[str], bool]:
-    """The report's lines, and whether every case can run here at some size.
+    """Return the report's lines, and whether every case can run here at some size.
 
     Each case takes some seconds, so `tell` is given each line as soon as it is known.
     """
@@ -52,9 +53,9 @@ def examine(
             lines.append(one_line(line))
             tell(lines[-1])
 
-    card, cases, all_run = _card(), project.cases(), True
+    gpu, cases, all_run = _gpu(), project.cases(), True
     say(f"Python {platform.python_version()}, torch {machine.version('torch')}")
-    say(f"GPU: {card or _why_no_card()}", "")
+    say(f"GPU: {gpu or _why_no_gpu()}", "")
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         verdicts = pool.map(partial(_verdict, project), cases)
         for case, (verdict, runs) in zip(cases, verdicts, strict=True):
@@ -76,15 +77,14 @@ def examine(
 
 
 def _verdict(project: Project, case: str) -> tuple[str, bool]:
-    """How the case would run, from trying its set-up and its imports, and whether it would."""
+    """Try a case's set-up and imports, and return how it would run and whether it would."""
     if lacking := project.lacks(case):
         return f"cannot run without {', '.join(lacking)}", False
-    try:
-        found = _probe(project, case)
-    except subprocess.TimeoutExpired:
+    found, ended = _probe(project, case)
+    if ended.status is None:
         return f"not known: its set-up did not end in {PROBE_SECONDS} s", False
-    except subprocess.CalledProcessError as error:
-        return f"cannot run: Python ended with status {error.returncode} in its set-up", False
+    if found is None:
+        return f"cannot run: Python ended in its set-up: {ended}", False
     if stop := found["error"]:
         return f"cannot run: cell {stop['cell']} gives {stop['message']}", False
     if not project.uses_gpu(case):
@@ -105,27 +105,24 @@ def _verdict(project: Project, case: str) -> tuple[str, bool]:
     return verdict + "".join(dict.fromkeys(doubts)), True
 
 
-def _probe(project: Project, case: str) -> dict[str, Any]:
+def _probe(project: Project, case: str) -> tuple[dict[str, Any] | None, Ended]:
+    """Return what the probe found in a case, or None if it did not finish, and how it ended."""
     cells = [
         {"id": cell.id, "tags": tags(cell), "code": python_of(cell)}
-        for cell in project.notebook(case).cells
-        if cell.cell_type == "code"
+        for cell in code_cells(project.notebook(case))
     ]
-    done = subprocess.run(
-        [sys.executable, "-P", PROBE],
-        input=json.dumps(cells).encode(),
-        env=importing(project.package),
-        capture_output=True,
-        timeout=PROBE_SECONDS,
-    )
-    results = [line for line in done.stdout.splitlines() if line.startswith(b'{"error": ')]
-    if done.returncode or not results:
-        raise subprocess.CalledProcessError(done.returncode, PROBE)
-    return dict(json.loads(results[-1]))
+    with TemporaryDirectory() as folder:
+        job, result = Path(folder, "cells.json"), Path(folder, "result.json")
+        job.write_text(json.dumps(cells), encoding="utf-8")
+        command = [sys.executable, "-P", str(PROBE), str(job), str(result)]
+        ended = run_captured(command, importing(project.package), PROBE_SECONDS)
+        if ended.status != 0 or not result.exists():
+            return None, ended
+        return json.loads(result.read_bytes()), ended
 
 
 def _missing(project: Project) -> dict[str, list[str]]:
-    """Each package that is not installed, and what it is wanted for."""
+    """Return each package that is not installed, and what it is wanted for."""
     missing: dict[str, list[str]] = {}
     for case in project.cases():
         wants = project.notebook(case).metadata.get("casebook", {})
@@ -137,19 +134,19 @@ def _missing(project: Project) -> dict[str, list[str]]:
     return missing | {name: [use] for name, use in TOOLS.items() if not machine.has(name)}
 
 
-def _card() -> str | None:
+def _gpu() -> str | None:
     import torch
 
     if not torch.cuda.is_available():
         return None
-    card = torch.cuda.get_device_properties()
+    gpu = torch.cuda.get_device_properties()
     return (
-        f"{card.name}, {card.total_memory / 2**30:.0f} GiB, compute capability "
-        f"{card.major}.{card.minor}, driver {machine.driver()}, CUDA {torch.version.cuda}"
+        f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, compute capability "
+        f"{gpu.major}.{gpu.minor}, driver {machine.driver()}, CUDA {torch.version.cuda}"
     )
 
 
-def _why_no_card() -> str:
+def _why_no_gpu() -> str:
     if driver := machine.driver():
         return f"none that this torch can use, though NVIDIA driver {driver} is installed"
     return "none"

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -27,10 +26,11 @@ from helpers.publish.setup.packages import (
 from helpers.publish.setup.recipes import Recipe
 from helpers.runtime import machine
 from helpers.runtime.errors import Failure, InputError
+from helpers.runtime.process import kill_tree, run_captured
 
 EXTENSIONS = machine.EXTENSIONS | {"mamba-ssm": "selective_scan_cuda"}
 FUSED = "fused-dense-lib"  # a part of flash-attn's source, whose own build gives it no version
-OLDEST_CARD = 8.0
+OLDEST_CAPABILITY = 8.0
 
 ADVICE = "activate the environment from environment.yml, which has it"
 
@@ -42,12 +42,12 @@ QUIET_SECONDS = 30  # the longest time between two lines of progress
 def install_quick(
     pins: Mapping[str, str], files: Mapping[str, Path], work: Path, arch: str, jobs: int
 ) -> None:
-    """Compile what the chapters use, for one card. A full build that is installed is kept."""
+    """Compile what the chapters use, for one GPU. A full build that is installed is kept."""
     conv, flash = (unpack(files[name], work) for name in ("causal-conv1d", "flash-attn"))
     for name in ("mamba-ssm", "specforge"):  # the chapters use only their Python and Triton
         _install_plain(name, pins, files)
-    if float(arch) < OLDEST_CARD:
-        print(f"nothing to compile: the kernels need compute capability {OLDEST_CARD}, not {arch}")
+    if float(arch) < OLDEST_CAPABILITY:
+        print(f"nothing to compile: compute capability {arch} is below {OLDEST_CAPABILITY}")
         return
     wanted = [
         (recipes.causal_conv1d(conv), pins["causal-conv1d"]),
@@ -64,7 +64,7 @@ def install_quick(
 def install_full(
     pins: Mapping[str, str], files: Mapping[str, Path], work: Path, settings: Mapping[str, str]
 ) -> None:
-    """Each package's own build, which has every kernel."""
+    """Install each package's own build, which has every kernel."""
     _install_plain("specforge", pins, files)
     fused = unpack(files["flash-attn"], work) / "csrc" / "fused_dense_lib"
     for name, source in ({n: files[n] for n in SOURCE_RELEASES} | {FUSED: fused}).items():
@@ -99,25 +99,25 @@ def check_compilers() -> None:
     nvcc = Path(CUDA_HOME or os.devnull, "bin", "nvcc")
     if not nvcc.is_file():
         raise InputError(f"nvcc, the CUDA compiler, is not on the path or in CUDA_HOME; {ADVICE}")
-    said = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    banner = run_captured([nvcc, "--version"]).stdout
     major = torch.version.cuda.partition(".")[0]
-    if not re.search(rf"release {major}\.", said):
+    if not re.search(rf"release {major}\.", banner):
         raise InputError(f"torch needs the compiler of CUDA {major}, and {nvcc} is not; {ADVICE}")
     if not shutil.which(os.environ.get("CXX", "c++").split()[0]):
         raise InputError(f"there is no C++ compiler; {ADVICE}")
 
 
 def gpu_capability() -> str:
-    """The compute capability of the card that the chapters will use, such as "9.0"."""
+    """Return the compute capability of the GPU that the chapters will use, such as "9.0"."""
     if not torch.cuda.is_available():
         raise InputError("torch sees no GPU to build for; name one with --arch, such as 9.0")
     return "{}.{}".format(*torch.cuda.get_device_capability())
 
 
 def default_jobs() -> int:
-    """As many compilers as the cores and the free memory allow."""
-    cores = len(psutil.Process().cpu_affinity() or [0])
-    return max(1, min(cores, psutil.virtual_memory().available // (GIB_FOR_A_JOB * 2**30)))
+    """Return how many compilers the cores and the free memory allow."""
+    fitting = psutil.virtual_memory().available // (GIB_FOR_A_JOB * 2**30)
+    return max(1, min(machine.cores(), fitting))
 
 
 class Build:
@@ -144,7 +144,7 @@ class Build:
             )
 
     def state(self) -> str:
-        """Such as "flash-attn 3/9 files". A build that has failed raises its errors."""
+        """Return the progress, such as "flash-attn 3/9 files". A failed build raises its errors."""
         status, log = self.process.poll(), self.log.read_text(errors="replace")
         if status:
             lines = log.splitlines()
@@ -161,15 +161,12 @@ class Build:
 
     def stop(self) -> None:
         if self.process.poll() is None:
-            for process in psutil.Process(self.process.pid).children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    process.terminate()
-            self.process.terminate()
+            kill_tree(self.process.pid)
             self.process.wait()
 
 
 def compile_wheels(builds: Sequence[Build], arch: str, jobs: int) -> list[Path]:
-    """The packages build side by side if each file can have a job, and otherwise in turn."""
+    """Build and return the wheels: side by side if each file can have a job, or else in turn."""
     settings = {"TORCH_CUDA_ARCH_LIST": arch, "MAX_JOBS": str(jobs)}
     together = jobs >= sum(len(build.sources) for build in builds)
     began = time.monotonic()
@@ -185,10 +182,10 @@ def compile_wheels(builds: Sequence[Build], arch: str, jobs: int) -> list[Path]:
 
 
 def _watch(builds: Sequence[Build], began: float) -> None:
-    said, said_at = "", began
+    printed, printed_at = "", began
     while any(build.process.returncode != 0 for build in builds):
         time.sleep(0.5)
         line, now = ", ".join(build.state() for build in builds), time.monotonic()
-        if line != said or now - said_at >= QUIET_SECONDS:
+        if line != printed or now - printed_at >= QUIET_SECONDS:
             print(f"{now - began:4.0f} s  {line}", flush=True)
-            said, said_at = line, now
+            printed, printed_at = line, now

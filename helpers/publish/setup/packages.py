@@ -1,7 +1,6 @@
 """Download, unpack and install the kernel packages' releases with this Python's pip."""
 
 import os
-import subprocess
 import sys
 import tarfile
 import zlib
@@ -12,6 +11,7 @@ from helpers.publish.project import extract
 from helpers.runtime import machine
 from helpers.runtime.errors import Failure, InputError
 from helpers.runtime.files import scratch_beside
+from helpers.runtime.process import run_captured, run_streamed
 
 # pip's cache knows a wheel by its source alone, so it would hand back one that was built for
 # another torch, or with no extension at all.
@@ -30,7 +30,7 @@ def pip_command(action: str, *arguments: str | Path) -> list[str]:
 
 
 def pip_environment(settings: Mapping[str, str]) -> dict[str, str]:
-    """The settings, and a path on which ninja is found though no environment is activated."""
+    """Return the settings, and a path that has ninja even if no environment is activated."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     return {**os.environ, "PATH": path, **settings}
 
@@ -38,7 +38,7 @@ def pip_environment(settings: Mapping[str, str]) -> dict[str, str]:
 def run_pip(
     action: str, *arguments: str | Path, settings: Mapping[str, str] = WITHOUT_CUDA
 ) -> None:
-    if subprocess.run(pip_command(action, *arguments), env=pip_environment(settings)).returncode:
+    if run_streamed(pip_command(action, *arguments), pip_environment(settings)):
         raise Failure(f"pip could not {action} {Path(arguments[-1]).name}; its message is above")
 
 
@@ -51,20 +51,20 @@ def pip_install(
 
 
 def has_full_build(package: str, version: str, extension: str) -> bool:
-    """Whether the package's own build is installed, and works. A quick one's version has +quick."""
+    """Return whether the package's own build is installed and loads. A quick one is X+quick."""
     return machine.version(package) == version and not load_error(extension)
 
 
 def load_error(extension: str) -> str:
-    """Why a new Python cannot load this extension after torch. Empty if it can."""
-    check = [sys.executable, "-c", f"import torch, {extension}"]
-    done = subprocess.run(check, capture_output=True, text=True, errors="replace")
-    lines = done.stderr.splitlines() or [f"Python ended with status {done.returncode}"]
-    return lines[-1] if done.returncode else ""
+    """Return why a new Python cannot load this extension after torch. Empty if it can."""
+    ended = run_captured([sys.executable, "-c", f"import torch, {extension}"])
+    if ended.status == 0:
+        return ""
+    return (ended.stderr.splitlines() or [f"Python ended: {ended}"])[-1]
 
 
 def download_sources(pins: Mapping[str, str], folder: Path) -> dict[str, Path]:
-    """Each package's file. Only those that the folder lacks are downloaded."""
+    """Return each package's file. Only those that the folder lacks are downloaded."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, version in pins.items():
         if _file(name, version, folder) is None:
@@ -78,7 +78,7 @@ def download_sources(pins: Mapping[str, str], folder: Path) -> dict[str, Path]:
 
 
 def find_sources(pins: Mapping[str, str], folder: Path) -> dict[str, Path]:
-    """Each package's file in a folder that was filled beforehand."""
+    """Return each package's file in a folder that was filled beforehand."""
     files = {name: _file(name, version, folder) for name, version in pins.items()}
     if missing := [f"{name} {pins[name]}" for name, file in files.items() if file is None]:
         raise InputError(
@@ -88,7 +88,7 @@ def find_sources(pins: Mapping[str, str], folder: Path) -> dict[str, Path]:
 
 
 def unpack(archive: Path, into: Path) -> Path:
-    """The archive's top folder. One that is already there is kept, with what was built in it."""
+    """Unpack an archive, and return its top folder. An earlier one is kept, with its builds."""
     target = into / archive.name.removesuffix(".tar.gz")
     if not target.is_dir():
         into.mkdir(parents=True, exist_ok=True)

@@ -1,16 +1,19 @@
 """Try a notebook's set-up and its imports, and none of its experiments.
 
-`casebook doctor` runs this file in a new Python for each notebook. It reads the code cells from
-standard input as JSON, and prints what it found as its last line.
+`casebook doctor` runs this file in a new Python for each notebook. Its arguments are two JSON
+files: one with the code cells, and one for what it finds.
 """
 
 import ast
 import json
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
+
+from helpers.runtime.text import in_short
 
 # A test that is built from these alone can be evaluated without running an experiment.
 PLAIN = ast.Name, ast.Load, ast.Constant, ast.BoolOp, ast.boolop, ast.Compare, ast.cmpop
@@ -18,7 +21,7 @@ PLAIN_OPERATORS = ast.UnaryOp, ast.Not, ast.BinOp, ast.BitAnd
 
 
 def probe(cells: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The cells up to the one that calls `start` run whole, as do those tagged `setup`."""
+    """Run the cells up to `start`, those tagged `setup`, and the imports, and return the errors."""
     names: dict[str, Any] = {"__name__": "__main__", "get_ipython": InteractiveShell.instance}
     found: dict[str, Any] = {"error": None, "doubts": []}
     head = next((n for n, cell in enumerate(cells) if _starts(cell["code"])), -1)
@@ -50,7 +53,7 @@ def _starts(code: str) -> bool:
 
 
 def _imports(node: ast.AST, names: dict[str, Any], certain: bool) -> Iterator[tuple[ast.AST, bool]]:
-    """Each import that a run could reach, and whether it surely would."""
+    """Yield each import that a run could reach, and whether it surely would."""
     if isinstance(node, ast.Import | ast.ImportFrom):
         yield node, certain
     elif isinstance(node, ast.If) and (taken := _decide(node.test, names)) is not None:
@@ -72,11 +75,12 @@ def _decide(test: ast.expr, names: dict[str, Any]) -> bool | None:
 
 
 def _describe(cell: dict[str, Any], error: Exception) -> dict[str, Any]:
-    message = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-    return {"cell": cell["id"], "message": message}
+    return {"cell": cell["id"], "message": in_short(error)}
 
 
 if __name__ == "__main__":
     sys.path.insert(0, "")  # as in a kernel
-    result = probe(json.load(sys.stdin))
-    print("\n" + json.dumps(result))
+    cells_file, result_file = map(Path, sys.argv[1:])
+    del sys.argv[1:]  # the notebook's code must not take them for its own
+    result = probe(json.loads(cells_file.read_bytes()))
+    result_file.write_text(json.dumps(result), encoding="utf-8")

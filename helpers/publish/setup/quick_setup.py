@@ -22,6 +22,6 @@ if __name__ == "__main__":
         packages=find_namespace_packages(include=[package, f"{package}.*"]),
         ext_modules=[extension],
         cmdclass={"build_ext": BuildExtension},
-        # setuptools would look only at the sources' dates. ninja also sees another card or torch.
+        # setuptools would look only at the sources' dates. ninja also sees another GPU or torch.
         options={"build_ext": {"force": True}},
     )

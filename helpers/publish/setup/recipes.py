@@ -78,7 +78,7 @@ def fused_dense_lib(flash_root: Path) -> Recipe:
 
 
 def causal_conv1d(root: Path) -> Recipe:
-    """The backward pass alone compiles for longer than all the rest, and no chapter uses it."""
+    """Return a recipe without the backward pass, which is unused and the slowest to compile."""
     lines = ["#include <ATen/ATen.h>", "#include <cuda_runtime.h>", "struct ConvParamsBwd;"]
     arguments = "(ConvParamsBwd &, cudaStream_t)"
     for name in ("causal_conv1d_bwd_cuda", "causal_conv1d_channellast_bwd_cuda"):

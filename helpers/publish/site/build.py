@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from contextlib import suppress
@@ -27,6 +26,7 @@ from helpers.publish.site.pages import download, page
 from helpers.publish.site.presenting import presented
 from helpers.publish.site.status_page import Chapter, status_page
 from helpers.runtime.errors import Failure, InputError
+from helpers.runtime.process import run_captured
 
 MANIFEST, MANIFEST_FORMAT = ".casebook", 1  # it lists the files that the last build wrote
 HOSTING = {".git", "CNAME", ".nojekyll"}  # what a folder for a site may hold before its first build
@@ -66,10 +66,12 @@ def _chapter(project: Project, case: str, want_fresh: bool) -> Chapter:
 
 
 def _shown(project: Project, chapter: Chapter, want_fresh: bool) -> Run:
+    """Return the run that a chapter's page shows."""
     case, record, trouble, fresh = chapter
-    run = record if not want_fresh and can_be_shown(project, case, record, trouble) else fresh
-    assert run is not None
-    return run
+    if record and not want_fresh and can_be_shown(project, case, record, trouble):
+        return record
+    assert fresh is not None
+    return fresh
 
 
 def _warning(project: Project, chapter: Chapter, from_record: bool) -> str | None:
@@ -101,7 +103,10 @@ def _stage(project: Project, chapters: list[Chapter], want_fresh: bool, stage: P
         write_notebook(pages[case], stage / "chapters" / f"{case}.ipynb")
         write_values(source, shown[case])
         write_notebook(download(source), stage / "downloads" / f"{case}.ipynb")
-        chapters[number] = chapter._replace(**{"record" if from_record else "fresh": shown[case]})  # type: ignore[arg-type]
+        if from_record:
+            chapters[number] = chapter._replace(record=shown[case])
+        else:
+            chapters[number] = chapter._replace(fresh=shown[case])
     titles = {case: entry.short_title for case, entry in entries.items()}
     (stage / "status.md").write_text(status_page(chapters, shown, titles), encoding="utf-8")
     add_cards(project, stage, entries, pages)
@@ -119,10 +124,9 @@ def _jupyter_book(stage: Path, package: Path) -> Path:
     script += "import atexit; atexit.register(gc.freeze)\n"
     script += "from jupyter_book.cli.main import main; main()"
     command = [sys.executable, "-c", script, "build", ".", "-W", "-n", "--keep-going", "-q"]
-    env = importing(package)  # for the API reference
-    result = subprocess.run(command, cwd=stage, env=env, capture_output=True, text=True)
-    if result.returncode:
-        log = re.sub(r"\x1b\[[\d;]*m", "", result.stderr).replace(f"{stage}/", "").splitlines()
+    ended = run_captured(command, importing(package), cwd=stage)  # the API page imports it
+    if ended.status != 0:
+        log = re.sub(r"\x1b\[[\d;]*m", "", ended.stderr).replace(f"{stage}/", "").splitlines()
         warnings = [line for line in log if re.search("WARNING|ERROR|CRITICAL", line)]
         details = "\n".join(warnings or log[-20:])
         raise Failure(f"Jupyter Book failed, so the site was left as it was:\n{details}")
@@ -137,7 +141,7 @@ def check_destination(out: Path) -> None:
             raise InputError(
                 f"{out} holds something other than a built casebook; choose another --out"
             )
-    _listed(out)
+    _read_manifest(out)
     check_writable(out)
 
 
@@ -146,12 +150,12 @@ def install(html: Path, out: Path) -> None:
     (html / ".nojekyll").touch()
     for left_behind in out.glob(f"{MANIFEST}-*/"):  # the hidden copy of a build that was killed
         shutil.rmtree(left_behind)
-    new, present, old = _files(html), _files(out), _listed(out)
+    new, present, old = _files(html), _files(out), _read_manifest(out)
     if old is None:
         old = {name for name in present if name in new or _looks_built(name, html)}
     if taken := sorted(new & present - old - HOSTING):
         raise InputError(f"{out / taken[0]} is not from a build, and this one would replace it")
-    _list(out, old | new)  # so that a build which is cut short can still be replaced
+    _write_manifest(out, old | new)  # so that a build which is cut short can still be replaced
     with tempfile.TemporaryDirectory(dir=out, prefix=f"{MANIFEST}-") as folder:
         copy = Path(shutil.copytree(html, Path(folder, "new")))  # a full disk stops it here
         for name in new:
@@ -161,7 +165,7 @@ def install(html: Path, out: Path) -> None:
         (out / name).unlink()
         with suppress(OSError):  # the folder is not empty
             os.removedirs((out / name).parent)
-    _list(out, new)
+    _write_manifest(out, new)
 
 
 def _files(folder: Path) -> set[str]:
@@ -172,24 +176,24 @@ def _files(folder: Path) -> set[str]:
     return names
 
 
-def _listed(out: Path) -> set[str] | None:
-    """The files of the last build. None for one whose marker is empty, as the first ones were."""
+def _read_manifest(out: Path) -> set[str] | None:
+    """Return the files of the last build, or None if its manifest is empty."""
     if not (out / MANIFEST).exists():
         return set()
     if not (content := (out / MANIFEST).read_bytes()):
         return None
     with suppress(ValueError, KeyError, TypeError):
-        if (marker := json.loads(content))["format"] == MANIFEST_FORMAT:
-            return set(marker["files"])
+        if (manifest := json.loads(content))["format"] == MANIFEST_FORMAT:
+            return set(manifest["files"])
     raise InputError(f"{out / MANIFEST} is damaged, or from a later release; empty it to go on")
 
 
 def _looks_built(name: str, html: Path) -> bool:
-    """Whether a file is in one of Sphinx's own folders, or is a page among other pages."""
+    """Return whether a file is in one of Sphinx's own folders, or is a page among other pages."""
     top, _, rest = name.partition("/")
     return bool(rest) and (html / top).is_dir() and (top.startswith("_") or rest.endswith(".html"))
 
 
-def _list(out: Path, names: set[str]) -> None:
+def _write_manifest(out: Path, names: set[str]) -> None:
     text = json.dumps({"format": MANIFEST_FORMAT, "files": sorted(names)}, indent=0)
     write_whole(out / MANIFEST, text.encode())

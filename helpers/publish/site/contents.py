@@ -23,7 +23,7 @@ class Entry(NamedTuple):
 
 
 def entries_of(contents: bytes, cases: Iterable[str]) -> dict[str, Entry]:
-    """The entry of each of these cases that the contents list, in the contents' order."""
+    """Return the entry of each of these cases that the contents list, in the contents' order."""
     cases, found = list(cases), dict[str, Entry]()
     for entry in _entries(yaml.safe_load(contents), group=""):
         for case in cases:
@@ -39,12 +39,13 @@ def _entries(node: Any, group: str) -> Iterator[Entry]:
             if key in node:
                 yield Entry(str(node[key]).removesuffix(".ipynb"), group, title)
         node = list(node.values())
-    for child in node if isinstance(node, list) else ():
-        yield from _entries(child, group)
+    if isinstance(node, list):
+        for child in node:
+            yield from _entries(child, group)
 
 
 def with_cases(toc: Path, cases: Iterable[str]) -> bytes:
-    """The table of contents, with each case that it lacks. The rest keeps its bytes."""
+    """Return the table of contents, with each case that it lacks. The rest keeps its bytes."""
     data, cases = toc.read_bytes(), list(cases)
     try:
         listed = entries_of(data, cases)
@@ -83,7 +84,7 @@ def _with_entries(data: bytes, cases: list[str]) -> bytes:
 
 
 def _items(data: bytes, opening: bytes) -> list[re.Match[bytes]]:
-    """Each item of a YAML list that opens so, with the lines that are indented under it."""
+    """Return each item of a YAML list that opens so, with the lines that are indented under it."""
     first_line = rb"(?m)^(?P<dash>(?P<indent> *)- +)" + opening + rb"[^\r\n]*"
     deeper_line = rb"(?:\r?\n *(?:#[^\r\n]*)?)*\r?\n(?P=indent) +[^\s#][^\r\n]*"
     return list(re.finditer(first_line + rb"(?:" + deeper_line + rb")*", data))

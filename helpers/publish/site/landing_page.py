@@ -66,7 +66,7 @@ def add_cards(
 
 
 def _card(case: str, short_title: str, summary: Summary, cover: Cover | None) -> str:
-    """Markdown inside HTML, so the blank lines matter. The link takes its page's title."""
+    """Return a card. It is Markdown inside HTML, so the blank lines matter."""
     figure = f"<span>{literal(short_title)}</span>"
     if cover:
         alt = escape(" ".join(cover.alt.split()))
@@ -78,7 +78,7 @@ def _card(case: str, short_title: str, summary: Summary, cover: Cover | None) ->
 
 
 def summary_of(notebook: NotebookNode) -> Summary | None:
-    """None for a notebook that is no investigation, such as the primer."""
+    """Return the first cell's summary, or None for a notebook with none, such as the primer."""
     text = next((cell.source for cell in notebook.cells if cell.cell_type == "markdown"), "")
     title = re.search(r"(?m)^# (.*)$", text)
     leads = [re.search(rf"(?ms)^\*\*{part}\.\*\*\s+(.*?)\.(\s|\Z)", text) for part in PARTS]
@@ -88,7 +88,7 @@ def summary_of(notebook: NotebookNode) -> Summary | None:
 
 
 def cover_of(case: str, page: NotebookNode, cell_id: object = None) -> Cover | None:
-    """The first figure of that cell, or else of the page. None if the page has no figure.
+    """Return the first figure of that cell, or else of the page. None if the page has no figure.
 
     The cell may have drawn nothing in this run, for want of a GPU.
     """
@@ -107,7 +107,7 @@ def cover_of(case: str, page: NotebookNode, cell_id: object = None) -> Cover | N
 
 
 def _figures(data: Mapping[str, Any], state: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each figure in an output, in base 64, with its alternative text."""
+    """Yield each figure in an output, in base 64, with its alternative text."""
     html = data.get("text/html", "")
     if WIDGET_VIEW in data:
         html = _on_view(data[WIDGET_VIEW]["model_id"], state)
@@ -119,7 +119,7 @@ def _figures(data: Mapping[str, Any], state: Mapping[str, Any]) -> Iterator[tupl
 
 
 def _on_view(model_id: str, state: Mapping[str, Any]) -> str:
-    """The HTML that a widget shows before it is touched."""
+    """Return the HTML that a widget shows before it is touched."""
     model = state.get(model_id.removeprefix("IPY_MODEL_"), {}).get("state", {})
     children = model.get("children", [])
     if (selected := model.get("selected_index")) is not None:

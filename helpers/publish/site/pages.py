@@ -59,17 +59,17 @@ def page(source: NotebookNode, run: Run, fresh: Run | None, warning: str | None)
 
 
 def provenance(run: Run) -> str:
-    """Where, when and with what a run was made, as Markdown."""
+    """Return where, when and with what a run was made, as Markdown."""
     facts, environment = run.facts, run.facts.environment
     packages = environment.get("packages", {})
     versions = [f"{name} {packages[name]}" for name in HEADLINE_PACKAGES if name in packages]
-    if run.card:
+    if run.gpu:
         versions = [
             f"Driver {environment.get('driver')}",
             f"CUDA {environment.get('cuda')}",
             *versions,
         ]
-    text = f"**{literal(run.card or 'CPU')}**, {literal(facts.date[:10])}, {facts.seconds:.0f} s. "
+    text = f"**{literal(run.gpu or 'CPU')}**, {literal(facts.date[:10])}, {facts.seconds:.0f} s. "
     text += literal(", ".join(versions) + ".") if versions else ""
     if facts.parameters:
         changed = ", ".join(f"{name} = {value}" for name, value in facts.parameters.items())
@@ -98,7 +98,7 @@ def _by_code(run: Run | None) -> dict[str, list[NotebookNode]]:
 
 
 def _take(executed: dict[str, list[NotebookNode]], cell: NotebookNode) -> list[Any] | None:
-    """The outputs of the executed cell with this code: the one with this id, or else the next."""
+    """Return the outputs of the executed cell with this code, by its id or else in order."""
     twins = executed.get(cell_digest(cell))
     if not twins:
         return None
@@ -107,7 +107,7 @@ def _take(executed: dict[str, list[NotebookNode]], cell: NotebookNode) -> list[A
 
 
 def _is_shown(output: NotebookNode) -> bool:
-    """An exercise's verdicts are for the learner who ran it.
+    """Return whether a page shows an output. An exercise's verdicts are only for the learner.
 
     No page shows standard error either, but the site would carry it in the page's source.
     """
@@ -116,14 +116,14 @@ def _is_shown(output: NotebookNode) -> bool:
 
 
 def _origin(fresh: Run) -> NotebookNode:
-    """A label for outputs that are not from the run which the page's header names."""
-    where = literal(fresh.card or "a CPU")
+    """Return a label for outputs that are not from the run which the page's header names."""
+    where = literal(fresh.gpu or "a CPU")
     text = f"*This cell has changed since the record. Its output is from a later run on {where}.*"
     return new_output("display_data", {"text/markdown": text})
 
 
 def _as_form(cell: NotebookNode, source: NotebookNode) -> NotebookNode:
-    """A cell that only waits for an answer becomes a form that takes one."""
+    """Return a form in place of a cell that only waits for an answer, and any other as it is."""
     waits = "exercise" in tags(cell) and len(cell.source.splitlines()) == 1
     form = form_for(cell, source) if waits else None
     return new_markdown_cell(f"<div>{form}</div>", id=cell.id) if form else cell
@@ -149,12 +149,14 @@ def _fold(cell: NotebookNode, run: Run) -> None:
 
 
 def _fold_side_paths(notebook: NotebookNode) -> None:
-    """A cell tagged `side-path` starts with a heading, which folds away all up to the next one."""
+    """Fold everything from the heading of each cell tagged `side-path` up to the next heading."""
     is_open = False
     for cell in (cell for cell in notebook.cells if cell.cell_type == "markdown"):
         pieces, done = [], 0
         for heading in re.finditer(r"(?m)^#+ (.*)$", prose_only(cell.source)):
-            pieces += [cell.source[done : heading.start()], "\n</details>\n\n" * is_open]
+            pieces.append(cell.source[done : heading.start()])
+            if is_open:
+                pieces.append("\n</details>\n\n")
             is_open, done = "side-path" in tags(cell) and heading.start() == 0, heading.start()
             if is_open:
                 title, done = cell.source[heading.start(1) : heading.end()], heading.end()
@@ -192,20 +194,20 @@ def download(source: NotebookNode) -> NotebookNode:
 
 
 def form_for(cell: NotebookNode, notebook: NotebookNode) -> str | None:
-    """HTML for the cell that calls `NAME.check(...)`. None for any other cell."""
+    """Return the HTML form for a cell that calls `NAME.check(...)`, or None for any other."""
     if not (name := next((n for n, _ in _calls(cell, "check")), None)):
         return None
     calls = (call for c in code_cells(notebook) for n, call in _calls(c, "solution") if n == name)
-    given = _literals(call) if (call := next(calls, None)) else {}
-    right = [given.get("answer"), *given.get("also", [])]
-    computed = {keyword.arg for keyword in call.keywords} - given.keys() if call else set()
+    arguments = _literals(call) if (call := next(calls, None)) else {}
+    right = [arguments.get("answer"), *arguments.get("also", [])]
+    computed = {keyword.arg for keyword in call.keywords} - arguments.keys() if call else set()
     if not all(map(_can_be_typed, right)) or computed & {"also", "within"}:
         return ONLY_LIVE
-    facts = {"right": right, "within": given.get("within", 0), "hint": _hint(name, notebook)}
-    if isinstance(right[0], str) and given.get("wrong"):
+    facts = {"right": right, "within": arguments.get("within", 0), "hint": _hint(name, notebook)}
+    if isinstance(right[0], str) and arguments.get("wrong"):
         choices = "".join(
             f'<label><input type="radio" name="answer" value="{text}"> <code>{text}</code></label>'
-            for text in sorted(_escaped(choice) for choice in [*right, *given["wrong"]])
+            for text in sorted(_escaped(choice) for choice in [*right, *arguments["wrong"]])
         )
         field = f"<fieldset><legend>Your answer</legend>{choices}</fieldset>"
     else:
@@ -232,7 +234,7 @@ def _calls(cell: NotebookNode, method: str) -> list[tuple[str, ast.Call]]:
 
 
 def _literals(call: ast.Call) -> dict[str, Any]:
-    """The call's arguments that are written out as plain values."""
+    """Return the call's arguments that are written out as plain values."""
     found = {}
     named = [(keyword.arg or "", keyword.value) for keyword in call.keywords]
     for name, node in [*zip(["answer", "hint"], call.args, strict=False), *named]:

@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 from base64 import b64encode
+from collections.abc import Iterator
 from contextlib import redirect_stdout, suppress
 from importlib import import_module
 from pathlib import Path
@@ -22,8 +23,9 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from helpers.publish.records.record_data import RENAMED, decode
+from helpers.publish.records.record_data import decode
 from helpers.runtime import machine
+from helpers.runtime.text import in_short
 
 JOB, RESULT = "job.json", "result.json"
 SECONDS = 300  # for one chapter's present cells
@@ -58,14 +60,14 @@ class LastValue(DisplayHook):
 
 class Shell(InteractiveShell):
     def enable_gui(self, gui: Any = None) -> None:
-        """Figures are drawn inline, so there is no window to keep alive."""
+        """Do nothing: figures are drawn inline, so there is no window to keep alive."""
 
     def _showtraceback(self, *arguments: Any) -> None:
-        """The build reports an error itself, in one line."""
+        """Do nothing: the build reports an error itself, in one line."""
 
 
 class Presenter:
-    """Holds what the next present cell may use: the data so far, and the notebook's imports."""
+    """What the next present cell may use: the data so far, and the notebook's imports."""
 
     def __init__(self, job: dict[str, Any]) -> None:
         config = Config(HistoryManager={"enabled": False})
@@ -85,16 +87,16 @@ class Presenter:
             self.imports.setdefault(name, []).append(statement)
 
     def present(self, source: str, names: list[str], deleted: list[str]) -> str:
-        """Run one cell. The result is its error, or empty."""
+        """Run one cell, and return its error, or "" if it has none."""
         known, failed = self.shell.user_ns, {}
         for name in ["*", *names]:
             try:
                 if "value" in (self.data.get(name) or {}):
-                    known[name] = decode(self.data.pop(name)["value"], self._class)
+                    known[name] = decode(self.data.pop(name)["value"], self._classes)
                 for statement in [] if name in self.data else self.imports.pop(name, []):
                     exec(statement, known)
             except Exception as error:  # it matters only if the cell really reaches the name
-                failed[name] = f"{type(error).__name__}: {error}"
+                failed[name] = in_short(error)
         for name in deleted:  # a record has no value for what is only deleted
             known.setdefault(name, None)
         with redirect_stdout(Stream()):
@@ -106,14 +108,18 @@ class Presenter:
                 return f"it needs {name}, and loading that gives {failed[name]}"
             reason = left_out or "no measuring cell before it sets that name"
             return f"it reaches for {name}, which is not in the record: {reason}"
-        return f"{type(problem).__name__}: {problem}" if problem else ""
+        return in_short(problem) if problem else ""
 
-    def _class(self, module: str, name: str) -> type | None:
-        """A class of `helpers`, wherever it lives now. No other module is ever imported."""
-        name = RENAMED.get((module, name), name)
-        homes = self.classes.get(name, []) if module.startswith("helpers.") else []
-        home = module if module in homes else next(iter(homes), None)
-        return getattr(import_module(home), name) if home else None
+    def _classes(self, module: str, name: str) -> Iterator[type]:
+        """Yield each class of `helpers` with this name. No other package's is ever imported."""
+        if not module.startswith("helpers."):
+            return
+        for home in sorted(self.classes.get(name, []), key=lambda home: home != module):
+            try:
+                yield getattr(import_module(home), name)
+            except ModuleNotFoundError as error:  # a system's module may need its library
+                if home == module or (error.name or "").startswith("helpers"):
+                    raise
 
 
 def work(folder: Path) -> None:
@@ -143,14 +149,14 @@ def work(folder: Path) -> None:
 
 
 def _as_text(value: Any) -> Any:
-    """Images arrive as bytes, and a notebook holds them in base 64."""
+    """Return an image's bytes in base 64, as a notebook holds them, or else a list."""
     return b64encode(value).decode() if isinstance(value, bytes) else list(value)
 
 
 def main(folders: list[Path]) -> None:
     gc.set_threshold(100_000)  # most of what is made here is libraries, which stay
-    with suppress(Exception):  # a job will meet the error again, and report it
-        import_module("helpers.chapter")
+    with suppress(ImportError):  # a job that needs it will meet the error again, and report it
+        from helpers.chapter import claim  # noqa: F401
     gc.freeze()  # or each job's collector would copy all of that memory
     running: dict[Any, Any] = {}
     for folder in folders:

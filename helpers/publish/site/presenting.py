@@ -5,7 +5,6 @@ import copy
 import hashlib
 import importlib.metadata
 import json
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -43,6 +42,7 @@ from helpers.publish.records.staleness.syntax import within
 from helpers.publish.run.kernel import importing
 from helpers.publish.site.presenter import JOB, RESULT
 from helpers.runtime.errors import Failure
+from helpers.runtime.process import run_captured
 
 NOTHING_ELSE = {  # no GPU, no network for models, and figures drawn as a notebook draws them
     "CUDA_VISIBLE_DEVICES": "",
@@ -54,7 +54,7 @@ NOTHING_ELSE = {  # no GPU, no network for models, and figures drawn as a notebo
 
 
 def presented(project: Project, runs: Mapping[str, Run]) -> dict[str, Run]:
-    """Each run as if today's notebook had made it. Its measuring cells must not have changed."""
+    """Return each run as if today's notebook had made it. Its measuring cells must be unchanged."""
     package = Package(project.package)
     with_data = {case: run for case, run in runs.items() if run.has_data}
     sources = {case: project.notebook(case) for case in with_data}
@@ -96,7 +96,7 @@ def _job(source: NotebookNode, run: Run, steps: list[Step], package: Package) ->
 
 
 def _import_statements(statements: list[ast.stmt]) -> list[list[str]]:
-    """Each name that some code imports, with a statement that imports only that name."""
+    """Return each name that some code imports, with a statement that imports only that name."""
     found = []
     for node in within(statements):
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -108,7 +108,7 @@ def _import_statements(statements: list[ast.stmt]) -> list[list[str]]:
 
 
 def _rewordings(then: NotebookNode, now: NotebookNode, names: set[str]) -> Iterator[Any]:
-    """The claims that a measuring cell made, in today's words."""
+    """Yield the claims that a measuring cell made, in today's words."""
     if claims := claims_in(then):
         old, new = (list(claim_calls(statements_of(cell), names)) for cell in (then, now))
         pairs = list(zip(old, new, strict=True)) if len(old) == len(new) else []
@@ -154,8 +154,8 @@ def _start_presenter(project: Project, scratch: str, cases: list[str]) -> str:
     command += [str(Path(scratch, case)) for case in cases]
     empty = dict.fromkeys(["HF_HOME", "HF_HUB_CACHE", "IPYTHONDIR"], str(Path(scratch, ".empty")))
     env = importing(project.package) | NOTHING_ELSE | empty
-    done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True)
-    return "\n".join(done.stderr.splitlines()[-10:])
+    ended = run_captured(command, env, cwd=Path(scratch))
+    return "\n".join(ended.stderr.splitlines()[-10:])
 
 
 def _joined(
@@ -164,12 +164,12 @@ def _joined(
     notebook, cells = project.notebook(case), []
     then = {cell_digest(cell): cell for cell in code_cells(run.notebook)}
     for cell in code_cells(notebook):
-        made = result["cells"].get(cell.id, {"outputs": [], "error": ""})
-        outputs = nbformat.from_dict(made["outputs"])
-        if made["error"]:
+        rerun = result["cells"].get(cell.id, {"outputs": [], "error": ""})
+        outputs = nbformat.from_dict(rerun["outputs"])
+        if rerun["error"]:
             # A helper that has changed may no longer suit the data. The run's own output is true.
             if cell_digest(cell) not in then or not run.staleness(project, case):
-                raise Failure(f"{case}: the present cell {cell.id} failed: {made['error']}")
+                raise Failure(f"{case}: the present cell {cell.id} failed: {rerun['error']}")
             outputs = then[cell_digest(cell)].outputs
         elif measures(cell):
             cards, old = iter(outputs), twins[cell.id].outputs if cell.id in twins else []

@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from helpers.claim_status import NEWS, mend_of, status_of
-from helpers.publish.markdown import literal
+from helpers.chapter.claim_status import NEWS, measured, mend_of, status_of
+from helpers.publish.markdown import literal, table
 from helpers.publish.records.runs import Run
 from helpers.publish.site.pages import provenance
-from helpers.values import measured
 
 HELD, MENDED, MISSED, NEVER_RAN = OUTCOMES = ("held", "mended", "missed", "never ran")
 
@@ -34,7 +33,7 @@ class Row(NamedTuple):
 
     @property
     def outcome(self) -> str:
-        """A miss in either run is a miss, unless a known mend explains it."""
+        """A miss in either run is a miss, unless a known fix explains it."""
         statuses = set(map(status_of, self.results.values()))
         if statuses.intersection(NEWS):
             return MISSED
@@ -43,12 +42,12 @@ class Row(NamedTuple):
 
 def status_page(
     chapters: Sequence[Chapter],
-    shown: Mapping[str, Run] | None = None,
-    titles: Mapping[str, str] | None = None,
+    shown: Mapping[str, Run],
+    titles: Mapping[str, str],
 ) -> str:
-    """The page, as Markdown. `shown` has the run that each chapter's own page shows."""
-    rows = {one.case: _rows(one, (shown or {}).get(one.case)) for one in chapters}
-    names = {case: literal((titles or {}).get(case) or case) for case in rows}
+    """Return the page, as Markdown. `shown` has the run that each chapter's own page shows."""
+    rows = {one.case: _rows(one, shown[one.case]) for one in chapters}
+    names = {case: literal(titles.get(case) or case) for case in rows}
     every = [row for case in rows for row in rows[case]]
     missed, mended, never_ran = (
         [row for row in every if row.outcome == outcome] for outcome in (MISSED, MENDED, NEVER_RAN)
@@ -63,7 +62,7 @@ def status_page(
         "In at least one run, the result was not what the chapter expects." if missed else "None.",
         _table(missed, names),
         "## Mended" if mended else "",
-        "A run had a release in which the fault is known to be gone." if mended else "",
+        "A run had a release in which the bug is known to be gone." if mended else "",
         _table(mended, names),
         "## Never ran",
         "No run had what these need, so they are untested." if never_ran else "None.",
@@ -75,15 +74,14 @@ def status_page(
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _rows(chapter: Chapter, shown: Run | None) -> list[Row]:
+def _rows(chapter: Chapter, shown: Run) -> list[Row]:
     runs = {"Record": chapter.record, "Fresh run": chapter.fresh}
-    made = {head: run.claims for head, run in runs.items() if run}
-    shown = shown or chapter.record or chapter.fresh
-    on_the_page = shown.claims if shown else {}
-    others = {id: c for claims in made.values() for id, c in claims.items()}
+    by_run = {head: run.claims for head, run in runs.items() if run}
+    on_the_page = shown.claims
+    others = {id: c for claims in by_run.values() for id, c in claims.items()}
     rows = []
     for id in on_the_page | others:
-        results = {head: claims[id] for head, claims in made.items() if id in claims}
+        results = {head: claims[id] for head, claims in by_run.items() if id in claims}
         ran = [result for result in results.values() if result["status"] != "not run"]
         claim = on_the_page.get(id) or others[id]
         if claim["status"] == "not run" and ran:
@@ -117,7 +115,7 @@ def _troubles(chapters: Sequence[Chapter]) -> str:
 
 
 def _fold(chapter: Chapter, name: str, rows: Sequence[Row]) -> str:
-    """All of a chapter's claims, folded under its totals."""
+    """Return all of a chapter's claims, folded under its totals."""
     case, record, trouble, fresh = chapter
     counts = Counter(row.outcome for row in rows)
     badges = [_badge(outcome, counts[outcome]) for outcome in OUTCOMES if counts[outcome]]
@@ -138,11 +136,11 @@ def _fold(chapter: Chapter, name: str, rows: Sequence[Row]) -> str:
 
 
 def _table(rows: Sequence[Row], names: Mapping[str, str] | None = None) -> str:
-    """With `names`, each row says which chapter it is from."""
+    """Return a table of claims. With `names`, each row says which chapter it is from."""
     if not rows:
         return ""
     heads = [head for head in ("Record", "Fresh run") if any(head in row.results for row in rows)]
-    lines = [f"| Claim | Expected | {' | '.join(heads)} |", "|---" * (len(heads) + 2) + "|"]
+    lines = []
     for row in rows:
         id, page = row.claim["id"], f"chapters/{quote(row.case)}.html"
         address = f"{page}#claim-{quote(id)}" if row.on_the_page else page
@@ -150,8 +148,8 @@ def _table(rows: Sequence[Row], names: Mapping[str, str] | None = None) -> str:
         link += f" <small>in {names[row.case]}</small>" if names else ""
         cells = [f"{link}<br>{literal(row.claim['sentence'])}", _expected(row.claim)]
         cells += [_result(row.results.get(head), row.claim) for head in heads]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+        lines.append(cells)
+    return table(["Claim", "Expected", *heads], lines)
 
 
 def _expected(claim: Any) -> str:
@@ -171,7 +169,7 @@ def _result(result: Any, claim: Any) -> str:
     if mend := mend_of(result):
         notes.append(f"mended in {mend}; this run has {result['version'] or 'no release of it'}")
     elif result["status"] != "held" and (on := result["depends_on"]):
-        notes.append("depends on the card" if on == "card" else f"depends on the version of {on}")
+        notes.append("depends on the GPU" if on == "card" else f"depends on the version of {on}")
     small = "".join(f"<br><small>{literal(note)}</small>" for note in notes)
     return f"{_badge(status_of(result))}<br>{literal(measured(result))}{small}"
 

@@ -1,7 +1,6 @@
 """The JavaScript for widgets, maths and search, fetched at build time so that pages need no CDN."""
 
 import shutil
-import subprocess
 import tarfile
 from fnmatch import fnmatch
 from importlib.metadata import distribution
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from helpers.publish.project import extract
 from helpers.runtime.errors import Failure
 from helpers.runtime.files import scratch_beside
+from helpers.runtime.process import run_captured
 
 
 class Script(NamedTuple):
@@ -52,7 +52,7 @@ def _copy(name: str, cache: Path, static: Path) -> str | None:
     if not folder.is_dir():
         try:
             _fetch(script, folder)
-        except (OSError, subprocess.SubprocessError, tarfile.TarError):
+        except (OSError, Failure, tarfile.TarError):
             return None
     shutil.copytree(folder, static / name)
     if script.licensed_as:
@@ -72,7 +72,9 @@ def _fetch(script: Script, folder: Path) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with scratch_beside(folder) as scratch:
         command = ["npm", "pack", "--silent", "--fetch-retries=0", script.package]
-        subprocess.run(command, cwd=scratch, check=True, capture_output=True, timeout=180)
+        ended = run_captured(command, timeout=180, cwd=scratch)
+        if ended.status != 0:
+            raise Failure(f"npm pack: {ended}")
         wanted = [f"package/{pattern}" for pattern in (script.entry, *script.companions)]
         with tarfile.open(next(scratch.glob("*.tgz"))) as archive:
             members = [m for m in archive if any(fnmatch(m.name, pattern) for pattern in wanted)]
@@ -81,10 +83,10 @@ def _fetch(script: Script, folder: Path) -> None:
 
 
 def settings(cache: Path, static: Path) -> dict[str, object]:
-    """What Sphinx must be told of the scripts."""
+    """Return what Sphinx must be told of the scripts."""
     search = _copy("search", cache, static)
     if not search:
-        print(f"npm could not fetch {SCRIPTS['search'].package}, so search will not mend typos")
+        print(f"npm could not fetch {SCRIPTS['search'].package}, so search will not correct typos")
     return {
         "search_library": search or "",
         "nb_ipywidgets_js": {address("widgets", cache, static): {"defer": "defer"}},

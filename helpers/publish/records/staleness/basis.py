@@ -13,16 +13,18 @@ from helpers.runtime.usage import MODULE, WHOLE
 
 # These only show results, or run the notebook. No measurement rests on them.
 BYSTANDERS = (
-    *(f"helpers.chapter.{name}:" for name in ("claim_cards", "exercises", "figures", "text")),
-    *(
-        "helpers.chapter.recorded:",
-        "helpers.chapter.replay:",
-        "helpers.claim_status:",
-        *(f"helpers.values:{name}" for name in ("worded", "measured", "_listed", "GAP")),
-        "helpers.publish",
-        "helpers.runtime.usage:",
-    ),
     "helpers:",
+    "helpers.chapter:",
+    "helpers.chapter.book:",
+    "helpers.chapter.claim_cards:",
+    "helpers.chapter.claim_status:",
+    "helpers.chapter.exercises:",
+    "helpers.chapter.figures:",
+    "helpers.chapter.recorded:",
+    "helpers.chapter.replay:",
+    "helpers.chapter.text:",
+    "helpers.publish",
+    "helpers.runtime.usage:",
 )
 Basis = Mapping[str, Any]
 
@@ -84,7 +86,7 @@ def altering_cells(
 
 
 def changed_cell(basis: Basis, steps: list[Step], source: NotebookNode) -> str | None:
-    """How the notebook's own measuring code differs from the run's, if it does."""
+    """Return how the notebook's own measuring code differs from the run's, if it does."""
     then = [(step["cell"], step["code"]) for step in basis["steps"]]
     now = [(step.cell, step.reading.digest) for step in steps]
     digests = {cell_digest(cell) for cell in code_cells(source)} if basis.get("altering") else set()
@@ -102,7 +104,7 @@ def difference(then: list[tuple[str, str]], now: list[tuple[str, str]]) -> str |
 
 
 def changed_helpers(basis: Basis, steps: list[Step], package: Package) -> list[str]:
-    """The ids of what has changed. Each mention is followed to where it leads now."""
+    """Return the ids of what has changed. Each mention is followed to where it leads now."""
     recorded: dict[str, Any] = basis["helpers"]
     todo = [
         pair for old, new in zip(basis["steps"], steps, strict=True) for pair in _paired(old, new)
@@ -134,23 +136,24 @@ def changed_helpers(basis: Basis, steps: list[Step], package: Package) -> list[s
 
 
 def worded_id(id: str) -> str:
-    """Such as "seconds in helpers.performance.timing"."""
+    """Return an id in words, such as "seconds in helpers.performance.timing"."""
     module, _, name = id.partition(":")
     return module if name in (MODULE, "") else f"{name} in {module}"
 
 
 def _neighbours(one: Definition, package: Package, ran: Collection[str]) -> Iterator[str]:
-    """What else counts if this does: its module's set-up, its class, and what it mentions."""
+    """Yield what else counts if this does: its module's set-up, its class, and what it mentions."""
     yield f"{one.module}:{MODULE}"
     yield f"{one.module}:{one.name.rpartition('.')[0]}"
     for member in filter(None, (package.get(f"{one.id}.{name}") for name in one.members)):
-        yield from [member.id] if any(map(is_compiled, member.statements)) else []
+        if any(map(is_compiled, member.statements)):
+            yield member.id
     watched = one.id in ran or not one.is_function
     yield from _needed(one.reading.uses, package, ran, watched)
 
 
 def _needed(uses: Any, package: Package, ran: Collection[str], watched: bool) -> Iterator[str]:
-    """A function that `watched` code only calls counts if it ran. Any other mention counts.
+    """Yield the mentions that count: all but a function that `watched` code calls, and never ran.
 
     A function that is handed on may be run from its source, where nothing sees it: Triton does so
     with a kernel, and `in_subprocess` with its arguments.
@@ -158,11 +161,12 @@ def _needed(uses: Any, package: Package, ran: Collection[str], watched: bool) ->
     for id, called in uses:
         if found := package.get(id):
             unseen = not (watched and called) or any(map(is_compiled, found.statements))
-            yield from [id] if unseen or id in ran or not found.is_function else []
+            if unseen or id in ran or not found.is_function:
+                yield id
 
 
 def _entry(reading: Any, used: Collection[str]) -> dict[str, Any]:
-    """`uses` maps a mention's place in the code to its id, for those that count."""
+    """Return the code's digest, and the id of each mention that counts, by its place."""
     places = {str(place): use.id for place, use in enumerate(reading.uses) if use.id in used}
     return {"code": reading.digest, "uses": places}
 
@@ -173,7 +177,7 @@ def _paired(old: Mapping[str, Any], new: Step | Definition) -> list[tuple[str, s
 
 
 def _locate(id: str, code: str, package: Package) -> str:
-    """Where a definition is now: in its old place, or else the same code under the same name."""
+    """Return where a definition is now: its old place, or any with the same name and code."""
     if package.get(id):
         return id
     name = id.partition(":")[2]
@@ -190,6 +194,6 @@ def _attributes(steps: list[Step], definitions: Iterable[Definition]) -> set[str
 
 
 def _is_reached(method: str, attributes: Collection[str]) -> bool:
-    """Whether code that names these attributes may call this method."""
+    """Return whether code that names these attributes may call this method."""
     name = method.rpartition(".")[2]
     return name in attributes or (name.startswith("__") and name not in ("__repr__", "__str__"))

@@ -35,8 +35,8 @@ class Module:
             elif not syntax.is_inert(statement):
                 names = syntax.bound_by([statement]) | (syntax.altered_by([statement]) & own)
                 compound = isinstance(statement, ast.If | ast.For | ast.While | ast.With | ast.Try)
-                for made in names | ({MODULE} if compound or not names else set()):
-                    self.statements[made].append(statement)
+                for name in names | ({MODULE} if compound or not names else set()):
+                    self.statements[name].append(statement)
 
     def _add_class(self, node: ast.ClassDef, name: str) -> None:
         shell = copy.copy(node)
@@ -63,7 +63,7 @@ class File:
         return Module(self.package, self.source)
 
     def may_hold(self, word: str) -> bool:
-        """False only if the word is surely absent. Outside ASCII, a name has several spellings."""
+        """Return False only if the word is surely absent: a non-ASCII name has many spellings."""
         return word == MODULE or not self.source.isascii() or word.encode() in self.source
 
 
@@ -71,7 +71,7 @@ _file = lru_cache(maxsize=1024)(File)  # every case asks about the same files
 
 
 class Definition:
-    """Its id is `module:name`."""
+    """A function, class or constant. Its id is `module:name`."""
 
     def __init__(self, package: "Package", id: str) -> None:
         self.package, self.id = package, id
@@ -108,7 +108,7 @@ class Package:
         self._definitions = _definitions_of(tuple(self.files.items()), frozenset(self._folders))
 
     def __eq__(self, other: object) -> bool:
-        """Only packages with the same source share their definitions."""
+        """Return whether both have the same source, since only then do they share a cache."""
         return isinstance(other, Package) and self._definitions is other._definitions
 
     def __hash__(self) -> int:
@@ -121,7 +121,7 @@ class Package:
         return self._definitions.setdefault(id, Definition(self, id))
 
     def named(self, name: str) -> Iterator[Definition]:
-        """Every definition with this name, wherever it is."""
+        """Yield every definition with this name, wherever it is."""
         last = name.rpartition(".")[2]
         homes = (home for home, file in self.files.items() if file.may_hold(last))
         return filter(None, (self.get(f"{home}:{name}") for home in homes))
@@ -131,20 +131,22 @@ class Package:
         """For the name of each class, the modules that define one."""
         homes: dict[str, list[str]] = {}
         for home, file in self.files.items():
-            for name, made in file.module.statements.items() if file.may_hold("class") else ():
-                if made and isinstance(made[0], ast.ClassDef):
+            if not file.may_hold("class"):
+                continue
+            for name, statements in file.module.statements.items():
+                if statements and isinstance(statements[0], ast.ClassDef):
                     homes.setdefault(name, []).append(home)
         return homes
 
     def resolve_in(self, module: str, path: str, imported: bool) -> Target:
-        """What a dotted name means in a module."""
+        """Return what a dotted name means in a module."""
         root = path.partition(".")[0]
         if not imported and root in self.files[module].module.statements:
             return Target(path, f"{module}:{root}")
         return self.resolve_with(self.files[module].module.imports, path, imported)
 
     def resolve_with(self, imports: Mapping[str, str], path: str, imported: bool) -> Target:
-        """What a dotted name means in code that has these imports."""
+        """Return what a dotted name means in code that has these imports."""
         root, *rest = path.split(".")
         if imported:
             return self._follow(path.split("."))
@@ -183,7 +185,7 @@ class Package:
 
 @lru_cache(maxsize=1)
 def _definitions_of(modules: object, folders: object) -> dict[str, Definition]:
-    """Packages with the same source share their definitions, so that each is read once."""
+    """Return the cache of definitions that packages with this source share."""
     return {}
 
 

@@ -41,7 +41,7 @@ def name_under(root: str, path: str) -> str:
 
 
 class Watch:
-    """Writes one line of JSON, a kind and a text, for each event that is news."""
+    """An audit hook's handlers. For each new event they log a kind and a text, as JSON."""
 
     def __init__(self, folder: str, root: str, package: str) -> None:
         self.folder, self.root, self.package = folder, root, package

@@ -42,7 +42,7 @@ LOOK_UPS = {"getattr", "globals", "locals", "vars", "eval", "exec", "__dict__", 
 
 
 class OwnFiles:
-    """A file's name is its path from the project's root. `helpers` is no part of these."""
+    """A project's source files outside `helpers`, each named by its path from the root."""
 
     def __init__(self, project: Project) -> None:
         self.root, self.package = project.root.resolve(), project.package.resolve()

@@ -74,7 +74,7 @@ def names_of_claim(notebook: NotebookNode) -> set[str]:
 
 
 class _Slice:
-    """Works backward from the last cell, keeping each statement that sets something wanted."""
+    """A program slice: from the last cell back, each statement that sets something wanted."""
 
     def __init__(self, code: list[list[ast.stmt]], claim_names: set[str]) -> None:
         self.code, self.claimers = code, set(claim_names)
@@ -157,7 +157,7 @@ def _plainly(node: ast.AST) -> Reading:
 
 
 def claim_calls(statements: Iterable[ast.AST], names: Collection[str]) -> Iterator[ast.Call]:
-    """The calls of `claim`, which goes by any of these names."""
+    """Yield the calls of `claim`, which goes by any of these names."""
     for node in (node for statement in statements for node in ast.walk(statement)):
         if isinstance(node, ast.Call) and (dotted(node.func) or "").rpartition(".")[2] in names:
             yield node
@@ -178,7 +178,7 @@ def remove_wording(call: ast.Call, recomputed: bool) -> None:
 
 
 def reworded(claim: dict[str, Any], old: ast.Call, new: ast.Call) -> dict[str, Any] | None:
-    """The claim as the new call would have worded it. None if the old call did not make it."""
+    """Return the claim as the new call words it, or None if the old call did not make it."""
     changes = {}
     for field in ("id", *WORDING):
         then, now = (_parts(_argument(call, field)) for call in (old, new))
@@ -197,7 +197,7 @@ def _argument(call: ast.Call, field: str) -> ast.expr | None:
 
 
 def _parts(node: ast.expr | None) -> list[Any]:
-    """Fixed text, and the expressions that fill the gaps in it."""
+    """Return the fixed text, and the expressions that fill the gaps in it."""
     match node:
         case None | ast.Constant(None):
             return []

@@ -127,7 +127,7 @@ class Reading:
 
 
 def is_inert(node: Any) -> bool:
-    """Whether a statement does nothing, once the names that it imports have been followed."""
+    """Return whether a statement does nothing, once its imports have been followed."""
     match node:
         case ast.ImportFrom(module, [ast.alias("*")], 0):
             return (module or "").partition(".")[0] == "helpers"
@@ -143,20 +143,20 @@ def is_inert(node: Any) -> bool:
 
 
 def is_compiled(function: ast.AST) -> bool:
-    """Whether a compiler, such as Triton, reads this function's source."""
+    """Return whether a compiler, such as Triton, reads this function's source."""
     decorators = [getattr(one, "func", one) for one in getattr(function, "decorator_list", [])]
     return any((dotted(one) or "").rpartition(".")[2] in READ_BY_COMPILERS for one in decorators)
 
 
 def dotted(node: ast.AST) -> str | None:
-    """The text of a name such as `a.b.c`, or None for any other expression."""
+    """Return the text of a name such as `a.b.c`, or None for any other expression."""
     if isinstance(node, ast.Attribute):
         return (head := dotted(node.value)) and f"{head}.{node.attr}"
     return node.id if isinstance(node, ast.Name) else None
 
 
 def within(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """These nodes and all below them, but not the insides of functions and the like."""
+    """Yield these nodes and all below them, but not the insides of functions and the like."""
     todo = list(nodes)[::-1]
     while todo:
         yield (node := todo.pop())
@@ -165,7 +165,7 @@ def within(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 
 def bound_by(nodes: Iterable[ast.AST]) -> set[str]:
-    """The names that these nodes assign or define in their own scope, imports apart."""
+    """Return the names that these nodes assign or define in their own scope, imports apart."""
     names = set()
     for node in within(nodes):
         match node:
@@ -179,7 +179,7 @@ def bound_by(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def altered_by(nodes: Iterable[ast.AST]) -> set[str]:
-    """The names whose objects these statements may change, as `a[0] = 1` and `a.sort()` do."""
+    """Return the names whose objects these nodes may change, as `a[0] = 1` and `a.sort()` do."""
     names = set()
     for node in within(nodes):
         match node:
@@ -198,7 +198,7 @@ def altered_by(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def imports_in(nodes: Iterable[ast.AST]) -> dict[str, str]:
-    """The dotted path of each name that is imported. The key of a star import ends in "*"."""
+    """Return the dotted path of each imported name. The key of a star import ends in "*"."""
     paths = {}
     for node in within(nodes):
         if isinstance(node, ast.Import):
