@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from helpers.checkpoints.weights import load_weight
     from helpers.checks.decode import Outcome, Parity, check_decode
     from helpers.checks.kernels.kernel_check import check_kernel
-    from helpers.checks.kernels.kernel_report import KernelFinding, KernelReport
+    from helpers.checks.kernels.report import KernelFinding, KernelReport
     from helpers.checks.models.consistency import check_model
     from helpers.checks.models.model_report import Disagreement, ModelCheck
     from helpers.checks.models.tiny import tiny_model
@@ -46,8 +46,8 @@ _HOMES = {
     "load_weight": "helpers.checkpoints.weights",
     "check_decode": "helpers.checks.decode",
     "check_kernel": "helpers.checks.kernels.kernel_check",
-    "KernelFinding": "helpers.checks.kernels.kernel_report",
-    "KernelReport": "helpers.checks.kernels.kernel_report",
+    "KernelFinding": "helpers.checks.kernels.report",
+    "KernelReport": "helpers.checks.kernels.report",
     "check_model": "helpers.checks.models.consistency",
     "Disagreement": "helpers.checks.models.model_report",
     "ModelCheck": "helpers.checks.models.model_report",

@@ -26,22 +26,22 @@ class InFloat64(EagerDispatchMode):
 
     def on_op(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is torch.ops.aten.view.dtype and args[0].dtype == torch.float64:
-            raise TypeError("it reads the bits of a tensor, which widening has changed")
+            raise TypeError("it reads the bits of a tensor, which upcasting has changed")
         if func.is_view or func._schema.is_mutable:
             return func(*args, **kwargs)
         draws = torch.Tag.nondeterministic_seeded in func.tags  # float64 would draw other numbers
         if kwargs.get("dtype") == torch.float32 and not draws:
             kwargs = kwargs | {"dtype": torch.float64}
         if any(x.dtype in (torch.float32, torch.float64) for _, x in tensors_in(args)):
-            args = map_tensors(lambda _, values: widened(values), args)
+            args = map_tensors(lambda _, values: _upcast(values), args)
         result = func(*args, **kwargs)
         return map_tensors(lambda _, x: x.double() if x.dtype == torch.float32 else x, result)
 
 
 class TensorCores(InFloat64):
-    """The same, with the rounding that no kernel in `dtype` escapes.
+    """A float64 context with the rounding that no kernel in `dtype` escapes.
 
-    Sums are off by a step of float32. Products and softmaxes have only `dtype`'s digits, if they
+    Sums are off by a ULP of float32. Matmuls and softmaxes have only `dtype`'s digits, if they
     come from the `narrow` tensors. Others, such as RoPE's angles, are finer in any kernel.
     """
 
@@ -60,12 +60,12 @@ class TensorCores(InFloat64):
             for _, values in tensors_in(args)
         )
         if name in SUMS and not func._schema.is_mutable:
-            args = map_tensors(partial(self._nudged, torch.float32), args)
+            args = map_tensors(partial(self._perturbed, torch.float32), args)
         if name in SOFTMAXES:  # its rows then sum to one only roughly, as where it is recomputed
             exact = super().on_op(name, func, args, kwargs)
-            result = self._nudged(self.dtype if narrow else torch.float32, "", exact)
+            result = self._perturbed(self.dtype if narrow else torch.float32, "", exact)
             total = args[0].logsumexp(args[1], keepdim=True).nan_to_num(0, 0, 0)
-            result = result * (self._nudged(torch.float32, "", total) - total).exp()
+            result = result * (self._perturbed(torch.float32, "", total) - total).exp()
         elif narrow and name in MATMULS:
             args = map_tensors(self._rounded, args)
             result = map_tensors(self._rounded, super().on_op(name, func, args, kwargs))
@@ -75,19 +75,19 @@ class TensorCores(InFloat64):
             self._mark(values for _, values in tensors_in(result))
         return result
 
-    def _nudged(self, dtype: torch.dtype, path: str, values: Tensor) -> Tensor:
+    def _perturbed(self, dtype: torch.dtype, path: str, values: Tensor) -> Tensor:
         if values.dtype != torch.float64 or not is_plain(values):
             return values
-        steps = 2 if dtype == torch.float32 else 0.3  # the second is one rounding, on average
-        return perturb(values, dtype, next(self._seeds), steps, evenly=False)
+        ulps = 2 if dtype == torch.float32 else 0.3  # the second is one rounding, on average
+        return perturb(values, dtype, next(self._seeds), ulps, evenly=False)
 
     def _rounded(self, path: str, values: Float64[Tensor, "*shape"]) -> Float64[Tensor, "*shape"]:
-        """Rounded as if the dtype had no limit on its exponent."""
+        """Return the values rounded as if the dtype had no limit on its exponent."""
         if values.dtype != torch.float64:
             return values
         fraction, exponent = torch.frexp(values)
         return torch.ldexp(fraction.to(self.dtype).double(), exponent.double())
 
 
-def widened(values: Tensor) -> Tensor:
+def _upcast(values: Tensor) -> Tensor:
     return values.to(WIDER.get(values.dtype, values.dtype))

@@ -21,7 +21,7 @@ from tests.systems.our_kernels import OURS, assert_passes
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 SHAPES = ((300, 200), (2, 12))
-ON_A_GPU = rms_norm.FAULTS | {"adds without atomics": {"gradient"}}  # a real race loses sums
+ON_A_GPU = rms_norm.BUGS | {"adds without atomics": {"gradient"}}  # a real race loses sums
 
 
 @pytest.fixture(autouse=True)
@@ -52,16 +52,16 @@ def test_eagle3_trains_after_a_first_call_in_inference_mode():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_right_norm_passes(dtype):
-    given = rms_norm.cases(dtype, "cuda", SHAPES)
-    report = check_kernel(rms_norm.planted(), rms_norm.reference, given)
+    inputs = rms_norm.cases(dtype, "cuda", SHAPES)
+    report = check_kernel(rms_norm.planted(), rms_norm.reference, inputs)
     report.assert_ok(require=["layout", "uninitialised", "overwrites-saved", "graph-replay"])
 
 
-@pytest.mark.parametrize("fault", ON_A_GPU)
-def test_a_planted_fault_is_found(fault):
-    given = rms_norm.cases(torch.float32, "cuda", SHAPES)
-    report = check_kernel(rms_norm.planted(fault), rms_norm.reference, given, isolate=False)
-    assert ON_A_GPU[fault] <= report.findings, report
+@pytest.mark.parametrize("bug", ON_A_GPU)
+def test_a_planted_bug_is_found(bug):
+    inputs = rms_norm.cases(torch.float32, "cuda", SHAPES)
+    report = check_kernel(rms_norm.planted(bug), rms_norm.reference, inputs, isolate=False)
+    assert ON_A_GPU[bug] <= report.findings, report
 
 
 def test_a_value_that_capture_freezes(cases):
@@ -98,8 +98,8 @@ def test_a_compiled_kernel_passes():
     def reference(x, weight):
         return F.silu(x @ weight).softmax(-1)
 
-    given = [[torch.randn(32, 32, device="cuda").bfloat16().requires_grad_() for _ in range(2)]]
-    check_kernel(torch.compile(reference), reference, given, layouts="misaligned").assert_ok(
+    inputs = [[torch.randn(32, 32, device="cuda").bfloat16().requires_grad_() for _ in range(2)]]
+    check_kernel(torch.compile(reference), reference, inputs, layouts="misaligned").assert_ok(
         require="layout"
     )
 

@@ -1,1 +1,1 @@
-"""`check_kernel`: a kernel against a reference, by the experiments that find kernel faults."""
+"""`check_kernel`: compare a kernel with a reference, in the experiments that find kernel bugs."""

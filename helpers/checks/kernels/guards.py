@@ -62,13 +62,13 @@ class Block:
     def inside(self) -> torch.UntypedStorage:
         return self._bytes.untyped_storage()[self._band : self._band + self.size]
 
-    def holds(self, view: Tensor) -> None:
-        """These elements may be written. Any gap between them counts as a band."""
+    def add_view(self, view: Tensor) -> None:
+        """Allow writes to these elements. Any gap between them counts as a band."""
         shape, strides = (*view.shape, view.itemsize), [s * view.itemsize for s in view.stride()]
         self._views.append((shape, (*strides, 1), int(view.storage_offset()) * view.itemsize))
 
-    def trespass(self) -> str | None:
-        """Where the bands or the gaps were written, if they were."""
+    def out_of_bounds_write(self) -> str | None:
+        """Return where the bands or the gaps were written, or None if they were not."""
         changed = self._bytes ^ self._filled()
         for shape, strides, offset in self._views:
             view = changed.as_strided(shape, strides, self._band + offset)
@@ -88,10 +88,10 @@ class Block:
 class Guards(TorchDispatchMode):
     """Places a kernel's inputs, and as a context, every tensor that it allocates.
 
-    Unlike an `Experiment`, it lets compiled code run compiled.
+    Unlike an `EagerDispatchMode`, it lets compiled code run compiled.
 
     Attributes:
-        allocations: How many tensors the kernel has made with `empty`, `zeros` and the like.
+        allocations: How many tensors the kernel has allocated with `empty`, `zeros` and the like.
     """
 
     supports_higher_order_operators = True
@@ -100,7 +100,7 @@ class Guards(TorchDispatchMode):
         super().__init__()
         self.fill, self.allocations = fill, 0
         self._blocks: list[tuple[Block, StorageWeakRef]] = []
-        self._found: list[str] = []
+        self._freed_writes: list[str] = []
         self._new_bytes = self._results = 0
 
     @classmethod
@@ -108,7 +108,7 @@ class Guards(TorchDispatchMode):
         return True
 
     def place(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Guarded copies, with the same strides and alignment, that share memory as these do."""
+        """Return guarded copies, with the same strides, alignment and shared memory."""
         placed, groups = {}, defaultdict(list)
         for name, values in tensors.items():
             if is_plain(values) and values.numel():
@@ -127,11 +127,13 @@ class Guards(TorchDispatchMode):
                 offset = int(view.storage_offset()) - start
                 placed[name] = view.new_empty(0).set_(memory, offset, view.shape, view.stride())
                 overwrite(placed[name], view)
-                block.holds(placed[name])
+                block.add_view(placed[name])
         return placed
 
-    def trespasses(self) -> list[str]:
-        return self._found + [found for block, _ in self._blocks if (found := block.trespass())]
+    def out_of_bounds_writes(self) -> list[str]:
+        """Return a description of each tensor whose bands or gaps were written."""
+        writes = (block.out_of_bounds_write() for block, _ in self._blocks)
+        return [*self._freed_writes, *filter(None, writes)]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -151,24 +153,24 @@ class Guards(TorchDispatchMode):
             self._results += 1  # such as `x * 0`, which a kernel may use as its output
         else:
             return result
-        return self._moved(result, unwritten=name in EMPTY)
+        return self._guarded(result, unwritten=name in EMPTY)
 
-    def _moved(self, values: Tensor, unwritten: bool) -> Tensor:
+    def _guarded(self, values: Tensor, unwritten: bool) -> Tensor:
         name = f"its own {list(values.shape)} tensor"
         # Another value than the inputs' bands have, or a copy from band to band would not show.
         block, memory = self._block(name, _span(values), _filler(-self.fill.around / 2, values))
-        moved = values.new_empty(0).set_(memory, 0, values.shape, values.stride())
-        block.holds(moved)
+        guarded = values.new_empty(0).set_(memory, 0, values.shape, values.stride())
+        block.add_view(guarded)
         filler = _filler(self.fill.unwritten, values)[0].expand(values.shape)
-        overwrite(moved, filler if unwritten else values)
-        return moved
+        overwrite(guarded, filler if unwritten else values)
+        return guarded
 
     def _block(
         self, name: str, elements: int, filler: Tensor, values: int = 0
     ) -> tuple[Block, Any]:
         if self._new_bytes > HELD:
             freed = [block for block, memory in self._blocks if memory.expired()]
-            self._found += filter(None, (block.trespass() for block in freed))
+            self._freed_writes += filter(None, (block.out_of_bounds_write() for block in freed))
             self._blocks = [entry for entry in self._blocks if entry[0] not in freed]
             self._new_bytes = 0
         block = Block(name, elements * filler.itemsize, filler, values)
@@ -179,31 +181,31 @@ class Guards(TorchDispatchMode):
 
 
 def _filler(value: float, like: Tensor, among: Tensor | None = None) -> Tensor:
-    """One element. Whole numbers may be indices, so they stay small, or `among` the given ones."""
+    """Return one element. Integers may be indices, so they stay small, or `among` these values."""
     if is_inexact(like.dtype):
         top = torch.finfo(like.dtype).max
         wide = torch.full((1,), value, device=like.device, dtype=torch.float32)
         return wide.clamp(-top if like.itemsize == 1 else None, min(top, LARGE)).to(like.dtype)
     if among is None:
-        whole = 0 if value == 0 else 2 if value < 0 else 1
+        integer = 0 if value == 0 else 2 if value < 0 else 1
     else:
         least, most = (int(end) for end in among.long().aminmax())
-        whole = least if value == 0 else most if most != least else int(not least)
-    return torch.full((1,), whole, device=like.device).to(like.dtype)
+        integer = least if value == 0 else most if most != least else int(not least)
+    return torch.full((1,), integer, device=like.device).to(like.dtype)
 
 
 def _is_new(result: Tensor, args: tuple[Any, ...]) -> bool:
     """Return whether a result has memory of its own. A few views do not declare themselves."""
-    given = (x.untyped_storage() for x in args if isinstance(x, Tensor) and is_plain(x))
-    return all(storage is not result.untyped_storage() for storage in given)
+    inputs = (x.untyped_storage() for x in args if isinstance(x, Tensor) and is_plain(x))
+    return all(storage is not result.untyped_storage() for storage in inputs)
 
 
 def _span(values: Tensor) -> int:
-    return 1 + sum((n - 1) * step for n, step in zip(values.shape, values.stride(), strict=True))
+    return 1 + sum((n - 1) * s for n, s in zip(values.shape, values.stride(), strict=True))
 
 
 def _backend_of(args: tuple[Any, ...]) -> Any:
-    """The dispatch key of an operator's own code, if its tensors are ordinary ones."""
+    """Return the dispatch key of an operator's own code, if its tensors are ordinary ones."""
     tensors = [one for one in args if isinstance(one, Tensor)]
     if not tensors or not all(map(is_plain, tensors)):
         return None

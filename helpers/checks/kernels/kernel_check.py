@@ -1,20 +1,18 @@
 """Check a kernel against a reference, in one line."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import torch
 
-from helpers.checks.kernels.case import Case, case_of
-from helpers.checks.kernels.kernel_job import Job, run_cases
-from helpers.checks.kernels.kernel_report import FINDINGS, KernelFinding, KernelReport
-from helpers.checks.kernels.memory_layouts import LAYOUTS
-from helpers.checks.kernels.one_call import GRADIENT, said
-from helpers.checks.kernels.rehearsal import rehearse
-from helpers.checks.kernels.subject import GpuLost, Log
-from helpers.runtime.text import counted, some_of
+from helpers.checks.kernels.calls import GRADIENT, describe_error
+from helpers.checks.kernels.case import Case, make_case
+from helpers.checks.kernels.checker import GpuLost, Isolation, Job
+from helpers.checks.kernels.experiments import run_experiments
+from helpers.checks.kernels.layouts import LAYOUTS
+from helpers.checks.kernels.report import KernelReport, KernelReportBuilder
+from helpers.checks.kernels.worker import run_in_workers
 
 MOST_CASES = 1000
 LONGEST_TIMEOUT = 1e6  # seconds; a pipe cannot be polled for much longer
@@ -62,24 +60,32 @@ def check_kernel(
         raise TypeError(f"dtype must be a floating-point torch dtype, not {dtype!r}")
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
-    job = Job(kernel, reference, _cases(cases, [reference, kernel]), dtype, kinds, repeats)
-    log = Log()
-    if any(case.on_gpu for case in job.cases) if isolate is None else isolate:
-        log.rehearsal = rehearse(job, min(timeout, LONGEST_TIMEOUT))
-        log.crashes = log.rehearsal.crashes
+    job = Job(kernel, reference, _make_cases(cases, [reference, kernel]), dtype, kinds, repeats)
+    if isolate is None:
+        isolate = any(case.on_gpu for case in job.cases)
+    isolation = run_in_workers(job, min(timeout, LONGEST_TIMEOUT)) if isolate else Isolation()
+    builder = KernelReportBuilder()
     try:
-        run_cases(job, job.cases, log)
+        run_experiments(job, job.cases, builder, isolation)
     except GpuLost as lost:
-        if not any(finding.name == "crash" for finding in log.findings):
+        if "crash" not in builder.evidence:
             raise ValueError(f"the GPU crashed outside the kernel's calls; {lost}") from lost
-        log.hidden = True
-        log.notes.append("the GPU crashed in this process, so the other experiments did not run")
-    return _report(log, job.cases)
+        builder.notes.append("the GPU crashed in this process, so no more experiments ran")
+    if len(builder.errors) == len(job.cases):
+        error = builder.errors[0]
+        raise ValueError(f"the kernel fails on every case; {describe_error(error)}") from error
+    report = builder.finish(len(job.cases))
+    if report.ok and all(part.startswith(GRADIENT) for part in report.tolerances):
+        raise ValueError(
+            "nothing could be compared: the reference returns and changes no tensor, or only "
+            "NaN, or values that rounding could make anything"
+        )
+    return report
 
 
-def _cases(cases: Iterable[Sequence[Any]], functions: list[Callable[..., Any]]) -> list[Case]:
-    given = islice(cases, MOST_CASES + 1)
-    checked = [case_of(number, arguments, functions) for number, arguments in enumerate(given)]
+def _make_cases(cases: Iterable[Sequence[Any]], functions: list[Callable[..., Any]]) -> list[Case]:
+    numbered = enumerate(islice(cases, MOST_CASES + 1))
+    checked = [make_case(number, arguments, functions) for number, arguments in numbered]
     if not checked:
         raise ValueError("there are no cases, so nothing could be compared")
     if len(checked) > MOST_CASES:
@@ -87,58 +93,3 @@ def _cases(cases: Iterable[Sequence[Any]], functions: list[Callable[..., Any]]) 
             f"there are more than {MOST_CASES:,} cases, and each takes dozens of calls"
         )
     return checked
-
-
-def _report(log: Log, cases: list[Case]) -> KernelReport:
-    evidence = {name: found for name in FINDINGS if (found := _smallest(log, name))}
-    if len(log.errors) == len(cases):
-        error = log.errors[0]
-        raise ValueError(f"the kernel fails on every case; {said(error)}") from error
-    forward = [part for part in log.tolerances if not part.startswith(GRADIENT)]
-    if not forward and evidence.keys() <= {"rounding"}:
-        raise ValueError(
-            "nothing could be compared: the reference returns and changes no tensor, or only "
-            "NaN, or values that rounding could make anything"
-        )
-    unseen = {
-        name: why for name, why in _not_looked_for(log, cases).items() if name not in evidence
-    }
-    limits = some_of(f"{part} to {limit:.2g}" for part, limit in log.tolerances.items())
-    covered = (
-        f"{counted(len(cases), 'case')} and {counted(log.layouts, 'other layout')}, "
-        f"in {counted(log.calls, 'call')}; {limits or 'no value'}"
-    )
-    return KernelReport(
-        evidence,
-        unseen | log.reasons,
-        covered,
-        tuple(dict.fromkeys(log.notes)),
-        tolerances=log.tolerances,
-        incomplete=frozenset(log.incomplete),
-    )
-
-
-def _smallest(log: Log, name: str) -> KernelFinding | None:
-    if not (found := [finding for finding in log.findings if finding.name == name]):
-        return None
-    best = min(found, key=lambda finding: finding._case.size)
-    also = dict.fromkeys(one.experiment for one in found if one.experiment != best.experiment)
-    return replace(best, cases=tuple(dict.fromkeys(one.case for one in found)), also=(*also,))
-
-
-def _not_looked_for(log: Log, cases: list[Case]) -> dict[str, str]:
-    gpu, unsteady = any(case.on_gpu for case in cases), "the other findings would hide it"
-    why = {
-        "layout": unsteady if log.hidden else "no other layout ran",
-        "uninitialised": unsteady if log.hidden else "it allocates nothing that can be seen",
-        "reads-out-of-bounds": unsteady,
-        "first-call": unsteady,
-        "stale-state": unsteady,
-        "graph-replay": unsteady if gpu else "it needs a GPU",
-        "race": "stores can be watched only under Triton's interpreter",
-    }
-    if not any(part.startswith(GRADIENT) for part in log.tolerances):
-        trained = any(case.trained for case in cases)
-        none = "no gradient could be compared" if trained else "no input requires a gradient"
-        why |= dict.fromkeys(["gradient", "overwrites-gradient"], none)
-    return {name: reason for name, reason in why.items() if name not in log.looked_for}

@@ -78,13 +78,13 @@ def test_later_calls_use_the_config_that_the_caller_has_tuned():
 
 
 def test_an_autotuner_that_is_made_during_the_check_works_after_it():
-    made = []
+    tuners = []
 
     def kernel(x, out):
-        if not made:
-            made.append(triton.autotune(CONFIGS, ["n"], do_bench=run_once)(add_square))
-        launcher(made[0])(x, out)
+        if not tuners:
+            tuners.append(triton.autotune(CONFIGS, ["n"], do_bench=run_once)(add_square))
+        launcher(tuners[0])(x, out)
 
     assert check_kernel(kernel, reference, [case()], **QUICK).findings == {"first-call"}
     kernel(*case())
-    assert len(made[0].cache) == 1
+    assert len(tuners[0].cache) == 1

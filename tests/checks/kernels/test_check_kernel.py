@@ -1,4 +1,4 @@
-"""Planted faults and clean controls, in Triton under its interpreter and in plain PyTorch."""
+"""Planted bugs and clean controls, in Triton under its interpreter and in plain PyTorch."""
 
 import itertools
 
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from helpers import check_kernel, compare
 from tests.checks.kernels import rms_norm
-from tests.checks.kernels.rms_norm import FAULTS, planted
+from tests.checks.kernels.rms_norm import BUGS, planted
 
 QUICK = {"repeats": 2, "layouts": ()}
 ONE = ((3, 12),)
@@ -20,11 +20,11 @@ def trained(*shape, dtype=torch.float32, scale=1.0):
     return (scale * torch.randn(shape)).to(dtype).requires_grad_()
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_gets_its_own_finding_and_no_other(fault):
-    options = {"repeats": 2} if "strides" in fault else QUICK
-    report = check_kernel(planted(fault), rms_norm.reference, rms_norm.cases(shapes=ONE), **options)
-    assert report.findings == FAULTS[fault] and not report.ok
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_gets_its_own_finding_and_no_other(bug):
+    options = {"repeats": 2} if "strides" in bug else QUICK
+    report = check_kernel(planted(bug), rms_norm.reference, rms_norm.cases(shapes=ONE), **options)
+    assert report.findings == BUGS[bug] and not report.ok
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -40,14 +40,14 @@ def test_the_right_kernel_passes_and_says_what_was_covered(dtype):
         report.assert_ok(require="graph-replay")
 
 
-def test_a_refused_layout_is_no_fault_even_in_a_case_as_given():
+def test_a_refused_layout_is_no_bug_even_in_a_case_as_passed():
     case = (trained(12, 3).T, trained(12))
     report = check_kernel(planted("refuses other layouts"), rms_norm.reference, [case], repeats=2)
     assert report.ok and "x with axes 0 and 1 transposed" in report.skipped
     assert "it must be contiguous" in report.reasons["the layout of case 0"]
 
 
-def test_a_case_that_fails_only_in_its_given_layout_is_a_fault_of_layout():
+def test_a_case_that_fails_only_in_its_own_layout_is_a_bug_of_layout():
     kernel = planted("ignores the input's strides")
     report = check_kernel(kernel, rms_norm.reference, [(trained(12, 3).T, trained(12))], **QUICK)
     assert report.findings == {"layout"}
@@ -139,7 +139,7 @@ def test_memory_is_poisoned_inside_a_custom_operator():
 
 def test_compiled_code_is_checked_as_compiled():
     def backend(graph, inputs):
-        return lambda *given: [1.01 * y for y in graph(*given)]
+        return lambda *inputs: [1.01 * y for y in graph(*inputs)]
 
     cases = [(torch.randn(3, 4),)]
     wrong = torch.compile(lambda x: x.sin(), backend=backend)
@@ -196,8 +196,8 @@ def test_a_workspace_that_the_next_call_overwrites():
             return workspace.copy_(x.exp()).clone()
 
         @staticmethod
-        def backward(ctx, pull):
-            return pull * workspace
+        def backward(ctx, grad_output):
+            return grad_output * workspace
 
     assert check_kernel(Exp.apply, torch.exp, [(trained(6),)]).findings == {"overwrites-saved"}
 
@@ -211,18 +211,18 @@ def test_a_backward_pass_may_use_up_its_own_buffer_only_if_a_second_is_refused(u
             return x.exp()
 
         @staticmethod
-        def backward(ctx, pull):
+        def backward(ctx, grad_output):
             (slope,) = ctx.saved_tensors
-            return (slope.data if unseen else slope).mul_(pull).clone()
+            return (slope.data if unseen else slope).mul_(grad_output).clone()
 
     report = check_kernel(Exp.apply, torch.exp, [(trained(6),)], **QUICK)
     assert report.findings == found and ("a second backward pass" in report.skipped) != unseen
 
 
-def test_a_loss_that_ignores_its_incoming_gradient_or_a_second_output():
+def test_a_loss_that_ignores_its_grad_output_or_a_second_output():
     class Total(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.sum())
-        backward = staticmethod(lambda ctx, pull: torch.ones(6))
+        backward = staticmethod(lambda ctx, grad_output: torch.ones(6))
 
     assert check_kernel(Total.apply, torch.sum, [(trained(6),)], **QUICK).findings == {"gradient"}
     report = check_kernel(
@@ -303,7 +303,7 @@ def attention(q, k, v):
 
 
 def upcast(function):
-    return lambda *given: function(*(x.float() for x in given)).to(given[0].dtype)
+    return lambda *inputs: function(*(x.float() for x in inputs)).to(inputs[0].dtype)
 
 
 PAIRS = {
@@ -404,7 +404,7 @@ def test_rows_whose_gradient_cancels_raise_no_alarm(dtype):
     check_kernel(PAIRS["attention"][0], attention, cases, **QUICK).assert_ok()
 
 
-def test_whole_numbers_may_fall_either_way_only_on_a_boundary():
+def test_integers_may_fall_either_way_only_on_a_boundary():
     def reference(x):
         return (x.float() / 0.3).round().to(torch.int8)
 
@@ -443,7 +443,7 @@ def test_a_destination_is_unwritten_memory_and_an_output_is_the_callers_own():
     assert reuses.findings == {"overwrites-saved"}
 
 
-def test_what_is_not_checked_is_said():
+def test_what_is_not_checked_is_reported():
     layer = torch.nn.Linear(4, 4)
     report = check_kernel(layer, layer, [(trained(3, 4),)], **QUICK)
     assert report.ok and "the gradients of its own weights" in report.skipped

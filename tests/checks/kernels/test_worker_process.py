@@ -14,7 +14,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from helpers import check_kernel
-from helpers.checks.kernels import kernel_pickle
+from helpers.checks.kernels import pickling as pickling
 
 ROOT = Path(__file__).parents[3]
 
@@ -76,7 +76,7 @@ FACTOR = tl.constexpr(2)
 def scaled(x):
     return x * FACTOR
 
-@triton.heuristics({"EVEN": lambda given: given["n"] % 2 == 0})
+@triton.heuristics({"EVEN": lambda inputs: inputs["n"] % 2 == 0})
 @triton.autotune([triton.Config({"BLOCK": 8})], ["n"], restore_value=["out"])
 @triton.jit
 def double(x, out, n, EVEN: tl.constexpr, BLOCK: tl.constexpr):
@@ -128,7 +128,7 @@ def test_kernels_reach_another_process_from_a_cell_or_an_unimportable_file(tmp_p
         x = torch.arange(4.0)[1:].requires_grad_()
         module.kernel(x)
         jobs.append(tmp_path / f"{name}.pt")
-        kernel_pickle.save((module.kernel, x), jobs[-1])
+        pickling.save((module.kernel, x), jobs[-1])
         file.unlink()
     command = [sys.executable, "-c", LOAD_AND_CALL, *jobs]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -12,19 +12,19 @@ def fresh(case):
     return [x.detach().clone().requires_grad_(x.requires_grad) for x in case]
 
 
-def passes(kernel, given, lay_out=lambda pull: pull, times=1):
-    """The outputs, the incoming gradients with copies of them, and each backward pass's results."""
-    outputs = kernel(*given)
+def passes(kernel, inputs, lay_out=lambda grad_output: grad_output, times=1):
+    """Return the outputs, each grad_output with a copy, and each backward pass's results."""
+    outputs = kernel(*inputs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    kept, leaves = [y.detach().clone() for y in outputs], [x for x in given if x.requires_grad]
+    kept, leaves = [y.detach().clone() for y in outputs], [x for x in inputs if x.requires_grad]
     torch.manual_seed(1)
     drawn = [(torch.randn(y.shape) + 2 * (y.ndim == 0)).bfloat16().to(y) for y in outputs]
-    gradients, pulls = [], []
+    gradients, grad_outputs = [], []
     for _ in range(times if leaves else 0):
-        pulls = [lay_out(pull.clone()) for pull in drawn]
-        found = torch.autograd.grad(outputs, leaves, pulls, retain_graph=True)
+        grad_outputs = [lay_out(grad_output.clone()) for grad_output in drawn]
+        found = torch.autograd.grad(outputs, leaves, grad_outputs, retain_graph=True)
         gradients.append([gradient.clone() for gradient in found])
-    return kept, list(zip(pulls, drawn, strict=False)), gradients or [[]]
+    return kept, list(zip(grad_outputs, drawn, strict=False)), gradients or [[]]
 
 
 def gap(actual, expected):
@@ -43,9 +43,9 @@ def dtype(kernel, reference, case):
 
 
 def overwrites_input(kernel, reference, case):
-    given = fresh(case)
-    passes(kernel, given)
-    for place, (after, before) in enumerate(zip(given, case, strict=True)):
+    inputs = fresh(case)
+    passes(kernel, inputs)
+    for place, (after, before) in enumerate(zip(inputs, case, strict=True)):
         if not torch.equal(after, before):
             return f"argument {place} differs from its copy by {gap([after], [before]):.2g}"
 
@@ -54,9 +54,7 @@ def overwrites_gradient(kernel, reference, case):
     for lay_out in (torch.clone, heads_last):
         for after, before in passes(kernel, fresh(case), lay_out)[1]:
             if not torch.equal(after, before):
-                return (
-                    f"the incoming gradient differs from its copy by {gap([after], [before]):.2g}"
-                )
+                return f"grad_output differs from its copy by {gap([after], [before]):.2g}"
 
 
 def overwrites_saved(kernel, reference, case):
@@ -86,18 +84,18 @@ def layout(kernel, reference, case):
     seen = []
     for lay_out in (transposed, wider_rows, every_other, heads_last):
         for place in [*range(len(case)), None]:
-            given = fresh(case)
+            inputs = fresh(case)
             if place is not None:
-                given[place] = lay_out(given[place].detach()).requires_grad_(
+                inputs[place] = lay_out(inputs[place].detach()).requires_grad_(
                     case[place].requires_grad
                 )
             try:
-                ys, _, (grads,) = passes(kernel, given, lay_out if place is None else torch.clone)
+                ys, _, (grads,) = passes(kernel, inputs, lay_out if place is None else torch.clone)
             except (AssertionError, RuntimeError, ValueError):
                 continue
             forward, backward = gap(ys, outputs), gap(grads, gradients)
             if max(forward, backward) > WRONG:
-                what = "the incoming gradient" if place is None else f"argument {place}"
+                what = "grad_output" if place is None else f"argument {place}"
                 moved = f"outputs move by {forward:.2g}, gradients by {backward:.2g}"
                 seen.append(f"{what}, {lay_out.__name__}: {moved}")
     return "; ".join(seen) or None
@@ -116,13 +114,13 @@ def rounding(kernel, reference, case):
 
 def nondeterministic(kernel, reference, case):
     if (error := spread(kernel, case)) > 2 * torch.finfo(case[0].dtype).eps:
-        return f"100 calls differ by up to {error:.2g}, which is over two steps of the dtype"
+        return f"100 calls differ by up to {error:.2g}, which is over two ULPs of the dtype"
 
 
 def gradient(kernel, reference, case):
     wide = [x.double() if x.is_floating_point() else x for x in case]
     runs = [(reference, wide), (kernel, case), (reference, case)]
-    exact, ours, theirs = (passes(function, fresh(given))[2][0] for function, given in runs)
+    exact, ours, theirs = (passes(function, fresh(inputs))[2][0] for function, inputs in runs)
     if gap(ours, exact) > 4 * gap(theirs, exact):
         return f"it is {gap(ours, exact):.2g} from float64, and PyTorch is {gap(theirs, exact):.2g}"
 

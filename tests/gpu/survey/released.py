@@ -27,7 +27,7 @@ def labels(rows, width):
     return torch.randint(width, (rows,), device=DEVICE)
 
 
-def turns(tokens, pairs):
+def rope_tables(tokens, pairs):
     angles = torch.arange(tokens, device=DEVICE)[:, None] * torch.rand(pairs, device=DEVICE)
     return angles.cos().to(DTYPE), angles.sin().to(DTYPE)
 
@@ -99,7 +99,7 @@ def liger_rope():
 
     def case(tokens):
         q, k = (values(2, tokens, heads, 64).detach().transpose(1, 2) for heads in (4, 2))
-        tables = (table.repeat(1, 1, 2) for table in turns(tokens, 32))
+        tables = (table.repeat(1, 1, 2) for table in rope_tables(tokens, 32))
         return q.requires_grad_(), k.requires_grad_(), *tables
 
     return Entry(liger("rope"), reference, [case(n) for n, _ in SHAPES])
@@ -207,7 +207,7 @@ def flash_apply_rotary_emb():
     return Entry(
         flash("layers.rotary", "apply_rotary_emb"),
         lambda x, cos, sin: rotated(x, cos[:, None], sin[:, None]),
-        [(values(2, n, 3, 64), *turns(n, 32)) for n, _ in SHAPES],
+        [(values(2, n, 3, 64), *rope_tables(n, 32)) for n, _ in SHAPES],
     )
 
 

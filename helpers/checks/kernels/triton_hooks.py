@@ -1,13 +1,13 @@
-"""Find races under Triton's interpreter, which runs a kernel's programs one after another.
+"""Hooks into Triton: cold autotuners, and the bugs that its interpreter would hide.
 
-Repeats never differ there. But two programs that store different values at one address would race
-on a GPU, and the interpreter sees every store. A program that loads what another stores shows when
-they run in the opposite order.
+The interpreter runs a launch's programs one after another, so repeats never differ. But it sees
+every store, and two programs that store different values at one address would race on a GPU. A
+program that loads what another stores shows when they run in the opposite order.
 """
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,11 +16,127 @@ from unittest.mock import patch
 import numpy as np
 from jaxtyping import UInt64
 
-from helpers.checks.kernels.masked_loads import INTERPRETER
+from helpers.runtime import machine
 
+INTERPRETER = "triton.runtime.interpreter"
+SET_BY_TUNING = ("best_config", "configs_timings", "bench_time", "do_bench")
+FP8_NAN = 0x7F
 READS = ("create_masked_load", "create_atomic_rmw")
 WAITS = ("create_atomic_cas", "create_atomic_load", "create_atomic_poll")
 SPARE_READS = 1000
+
+
+class TuningCaches:
+    """The caches that autotuners see in place of their own, which are read and never written."""
+
+    def __init__(self) -> None:
+        self._cold = False
+        self._caches: dict[Any, dict[Any, Any]] = {}
+        self._attributes: dict[Any, dict[str, Any]] = {}
+
+    @contextmanager
+    def cold(self) -> Iterator[None]:
+        """Make every autotuner tune again. Later calls get the configs that the caller's would."""
+        self._caches.clear()
+        self._cold = True
+        try:
+            yield
+        finally:
+            self._cold = False
+            for tuner, cache in self._caches.items():
+                cache.update(vars(tuner)["cache"])
+
+    def get(self, tuner: Any) -> dict[Any, Any]:
+        import triton
+
+        own = vars(tuner)
+        if tuner not in self._attributes:
+            self._attributes[tuner] = {name: own[name] for name in SET_BY_TUNING if name in own}
+            if triton.knobs.runtime.interpret and tuner._do_bench is None:
+                own.setdefault("do_bench", _run_once)
+        if tuner not in self._caches:
+            self._caches[tuner] = {} if self._cold else dict(own["cache"])
+        return self._caches[tuner]
+
+    def set(self, tuner: Any, cache: dict[Any, Any]) -> None:
+        vars(tuner).setdefault("cache", cache)  # an autotuner that is created during the check
+        self._caches[tuner] = dict(cache)
+
+    def restore(self) -> None:
+        for tuner, attributes in self._attributes.items():
+            for name in SET_BY_TUNING:
+                vars(tuner).pop(name, None)
+            vars(tuner).update(attributes)
+
+
+@contextmanager
+def private_tuning_caches() -> Iterator[TuningCaches]:
+    """Swap the caches of all autotuners, however they are reached, and turn off the one on disk."""
+    caches = TuningCaches()
+    with ExitStack() as stack:
+        if machine.has("triton"):
+            from triton.runtime import Autotuner
+
+            # A property of the class takes precedence over each instance's attribute.
+            for name, stand_in in [
+                ("cache", property(caches.get, caches.set)),
+                ("cache_results", property(lambda tuner: False, _set_cache_results)),
+            ]:
+                stack.enter_context(patch.object(Autotuner, name, stand_in, create=True))
+            stack.callback(caches.restore)
+        yield caches
+
+
+def _set_cache_results(tuner: Any, value: bool) -> None:
+    vars(tuner)["cache_results"] = value
+
+
+def _run_once(launch: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
+    """Stand in for Triton's timer, which needs a GPU. All configs tie, so the first is chosen."""
+    launch()
+    return [1.0] * len(quantiles)
+
+
+@contextmanager
+def filling_masked_loads(value: float) -> Iterator[None]:
+    """Fill the masked part of each interpreted `tl.load` that has no `other`.
+
+    Triton leaves it undefined, and the interpreter's zeros hide the bug from a sum. Integers may
+    be indices, so they get 1 or 2 in place of `value`.
+    """
+    interpreter = sys.modules.get(INTERPRETER)
+    if value == 0 or interpreter is None:
+        yield
+        return
+    builder, semantic = interpreter.interpreter_builder, interpreter.TritonSemantic
+    real_load, real_masked_load = semantic.load, builder.create_masked_load
+    has_other = False
+
+    def load(self: Any, pointers: Any, mask: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_other
+        has_other = other is not None  # the builder gets None for a scalar zero too
+        try:
+            return real_load(self, pointers, mask, other, *args, **kwargs)
+        finally:
+            has_other = False
+
+    def masked_load(pointers: Any, mask: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded = real_masked_load(pointers, mask, other, *args, **kwargs)
+        if other is None and not has_other:
+            if loaded.data.dtype.kind == "f":
+                filler = value
+            elif loaded.dtype.is_floating():  # FP8, which NumPy holds as bytes
+                filler = FP8_NAN
+            else:
+                filler = 2 if value < 0 else 1
+            loaded.data = np.where(mask.data, loaded.data, loaded.data.dtype.type(filler))
+        return loaded
+
+    with (
+        patch.object(semantic, "load", load),
+        patch.object(builder, "create_masked_load", masked_load),
+    ):
+        yield
 
 
 class StillWaiting(Exception):
@@ -42,7 +158,7 @@ class Stores:
     Attributes:
         launches: How many kernels the interpreter has run.
         most_programs: The size of the largest grid.
-        reads: How many loads and atomic updates they made.
+        reads: How many loads and atomic updates they ran.
         locks: Whether a launch was not judged, because its programs may take turns.
         races: Each race, in words.
     """
@@ -77,7 +193,7 @@ class Stores:
 
 @contextmanager
 def watching_stores() -> Iterator[Stores]:
-    """The races are complete once the context has ended. Without the interpreter there are none."""
+    """Record every interpreted store. The races are complete once the context has ended."""
     stores = Stores()
     if (builder := _builder()) is None:
         yield stores
@@ -130,7 +246,8 @@ def programs_reversed(usual_reads: int) -> Iterator[None]:
 
     def read(*arguments: Any) -> None:
         nonlocal reads_left
-        if (reads_left := reads_left - 1) < 0:
+        reads_left -= 1
+        if reads_left < 0:
             raise StillWaiting
 
     with ExitStack() as patches:
@@ -157,7 +274,7 @@ def _before(patches: ExitStack, builder: Any, method: str, note: Callable[..., N
 
 
 def _first_conflict(writes: list[Write]) -> tuple[Any, Any] | None:
-    """Two programs, of which the second changes what the first has stored with no atomic."""
+    """Return two programs, of which the second changes what the first stored with no atomic."""
     numbers = {write.program: number for number, write in enumerate(writes)}
     counts = [len(write.addresses) for write in writes]
     owner = np.repeat([numbers[write.program] for write in writes], counts)
