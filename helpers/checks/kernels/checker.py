@@ -203,7 +203,7 @@ class Checker:
         try:
             return self.call(experiment, case, fill)
         except KernelRaised as raised:
-            self.builder.notes.append(f"a control call with {experiment} raised {raised}")
+            self.builder.notes.append(f"a control call with {experiment} failed: {raised}")
         except Crashed:
             pass
         return None

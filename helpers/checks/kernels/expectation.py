@@ -264,10 +264,10 @@ class Expectation:
                 reasons.append("its results have other shapes")
                 continue
             if reasons:
-                self._notes.append(f"only the reference's inputs are in float64 ({reasons[0]})")
+                self._notes.append(f"only the reference's inputs are in float64: {reasons[0]}")
             return exact
         self._notes.append(
-            f"the reference does not run in float64, so no tolerance was measured ({reasons[0]})"
+            f"the reference does not run in float64, so no tolerance was measured: {reasons[0]}"
         )
         return None
 

@@ -217,6 +217,10 @@ class KernelReportBuilder(ReportBuilder[KernelFinding]):
                 self.evidence[name] = self._merge(name)
             elif name not in self.completed:
                 self.reasons.setdefault(name, self.not_applicable.get(name, HIDDEN))
+        notes: dict[str, str] = {}
+        for note in self.notes:  # the error after the colon may be worded anew for each case
+            notes.setdefault(note.partition(": ")[0], note)
+        self.notes = list(notes.values())
         limits = some_of(f"{part} to {limit:.2g}" for part, limit in self.tolerances.items())
         covered = (
             f"{counted(cases, 'case')} and {counted(self.layouts, 'other layout')}, "

@@ -57,7 +57,7 @@ def test_one_refused_layout_among_others_is_a_skip_that_require_notices(action):
     report.assert_ok(require=["first-call"])
 
 
-@pytest.mark.parametrize("inputs", [torch.ones(3, 4), torch.ones(4, 3).T])
+@pytest.mark.parametrize("tensor", [torch.ones(3, 4), torch.ones(4, 3).T])
 @pytest.mark.parametrize(
     "action",
     [
@@ -70,9 +70,9 @@ def test_one_refused_layout_among_others_is_a_skip_that_require_notices(action):
         raising(RuntimeError("CUDA error: misaligned address")),
     ],
 )
-def test_a_crash_on_a_layout_is_a_finding(action, inputs):
+def test_a_crash_on_a_layout_is_a_finding(action, tensor):
     kernel = on_other_layouts(action)
-    report = check_kernel(kernel, lambda x: x + x, [(inputs,)], repeats=2, layouts="transposed")
+    report = check_kernel(kernel, lambda x: x + x, [(tensor,)], repeats=2, layouts="transposed")
     assert report.findings == {"error"} and "first-call" not in report.skipped
     assert not report.evidence["error"].arguments[0].is_contiguous()
 
