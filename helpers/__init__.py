@@ -27,8 +27,7 @@ if TYPE_CHECKING:
     from helpers.numerics.diagnosis.experiments import diagnose
     from helpers.numerics.diagnosis.report import Diagnosis, DiagnosisFinding
     from helpers.numerics.divergence.coverage import Coverage, PartlyCompared
-    from helpers.numerics.divergence.layer_errors import Layer
-    from helpers.numerics.divergence.outcome import Divergence
+    from helpers.numerics.divergence.outcome import Divergence, Layer
     from helpers.numerics.divergence.saving import trace
     from helpers.numerics.divergence.search import first_divergence
     from helpers.numerics.nonfinite import NonFinite, first_nonfinite
@@ -69,7 +68,7 @@ _HOMES = {
     "Diagnosis": "helpers.numerics.diagnosis.report",
     "Coverage": "helpers.numerics.divergence.coverage",
     "PartlyCompared": "helpers.numerics.divergence.coverage",
-    "Layer": "helpers.numerics.divergence.layer_errors",
+    "Layer": "helpers.numerics.divergence.outcome",
     "Divergence": "helpers.numerics.divergence.outcome",
     "trace": "helpers.numerics.divergence.saving",
     "first_divergence": "helpers.numerics.divergence.search",

@@ -15,6 +15,7 @@ SCATTER = 12  # rounding leaves no value this many times further off than its ro
 VALUE_ULPS = 3  # or off by more than this many of its own ULPs, where the rest are exact
 OFFSET = 16  # a row's spread counts as at least its size over this
 FEWEST_FOR_SCALE = 8  # in fewer values, rounding errors do not cancel
+GPU_PIECE = 1 << 24  # elements at a time. Each block waits for the GPU four times.
 MASK_GAP = 16  # a mask is at least this many times larger than every other value
 
 Block = Float[Tensor, "rows columns"]
@@ -61,11 +62,12 @@ def distance(
     dtypes = [d for d in (actual.dtype, expected.dtype, dtype) if d and d.is_floating_point]
     eps = max((torch.finfo(d).eps for d in dtypes), default=0.0)
     width = expected.shape[1]
-    height = max(1, PIECE // width)
+    piece = GPU_PIECE if actual.is_cuda else PIECE
+    height = max(1, piece // width)
     for top in range(0, len(expected), height):
         rows = slice(top, top + height)
-        for left in range(0, width, PIECE):
-            a, e = actual[rows, left : left + PIECE], expected[rows, left : left + PIECE]
+        for left in range(0, width, piece):
+            a, e = actual[rows, left : left + piece], expected[rows, left : left + piece]
             gap, size, stands_out, scale, mask, dot = _of_block(a, e.to(a.device), eps)
             gaps[rows], sizes[rows] = gaps[rows].hypot(gap), sizes[rows].hypot(size)
             dots[rows] += dot

@@ -88,9 +88,9 @@ def first_nonfinite(
     owner = getattr(model, "__self__", model)  # of a bound method, such as `generate`
     root = owner if isinstance(owner, nn.Module) else nn.Module()
     program = Program(model, inputs, dict(kwargs or {}), loss)
-    may_be_compiled = "torch._dynamo" in sys.modules or any(map(wrappers.is_sealed, root.modules()))
+    may_be_compiled = "torch._dynamo" in sys.modules or wrappers.has_fused_parts(root)
     unwatched = program.repeatable() if may_be_compiled else None
-    with wrappers.opened(root), warnings.catch_warnings():
+    with wrappers.unfused(root), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*global hooks on modules")
         found = _watched(root, program)
     if found or unwatched is None:

@@ -1,12 +1,12 @@
 """See through the wrappers around a model, and into the parts that hooks would change."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 # Where torch.compile, FSDP and activation checkpointing keep the module that they wrap.
 WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -14,7 +14,7 @@ PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def plain_names(model: nn.Module) -> dict[str, str]:
-    """Each module's name without the wrappers, by its full name. A wrapper shares its module's."""
+    """Return each module's name without wrappers, by its full name. A wrapper has its module's."""
     names, modules = {"": ""}, dict(model.named_modules(remove_duplicate=False))
     for name in list(modules)[1:]:
         parent, _, own = name.rpartition(".")
@@ -23,13 +23,22 @@ def plain_names(model: nn.Module) -> dict[str, str]:
     return names
 
 
-def watchable(model: nn.Module, opened: bool) -> dict[str, nn.Module]:
-    """The submodules that can take hooks and still run as they would without, by plain name."""
+def by_plain_name(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """Return some of a model's named parameters or buffers, by their names without wrappers."""
+    names, found = plain_names(model), {}
+    for name, values in tensors:
+        module, _, own = name.rpartition(".")
+        found[f"{names[module]}.{own}".lstrip(".")] = values
+    return found
+
+
+def watchable(model: nn.Module, is_unfused: bool) -> dict[str, nn.Module]:
+    """Return the submodules that run the same with hooks as without, by plain name."""
     names, hidden = plain_names(model), set()
     for module in model.modules():
         if isinstance(module, torch.jit.ScriptModule):
             hidden |= set(module.modules())
-        elif not opened and is_sealed(module):
+        elif not is_unfused and _is_fused(module):
             hooks_run_inside = module._compiled_call_impl or _has_fast_path(module)
             hidden |= set(module.modules()) - (set() if hooks_run_inside else {module})
     found = {"": model}
@@ -39,8 +48,13 @@ def watchable(model: nn.Module, opened: bool) -> dict[str, nn.Module]:
     return {name: module for name, module in found.items() if name}
 
 
-def is_sealed(module: nn.Module) -> bool:
-    """Hooks inside it would be ignored, or would make it run other code."""
+def has_fused_parts(model: nn.Module) -> bool:
+    """Return whether hooks can see into all of the model only under `unfused`."""
+    return any(map(_is_fused, model.modules()))
+
+
+def _is_fused(module: nn.Module) -> bool:
+    """Return whether hooks inside it would be ignored, or would make it run other code."""
     if module._compiled_call_impl is not None or _has_fast_path(module):
         return True
     if isinstance(module, nn.DataParallel):
@@ -50,10 +64,10 @@ def is_sealed(module: nn.Module) -> bool:
 
 
 @contextmanager
-def opened(model: nn.Module) -> Iterator[None]:
-    """Run the sealed parts eagerly and on one device, so that their submodules can be watched."""
+def unfused(model: nn.Module) -> Iterator[None]:
+    """Run compiled and fused parts eagerly and on one device, so that hooks see inside them."""
     with ExitStack() as undo:
-        for module in filter(is_sealed, list(model.modules())):
+        for module in filter(_is_fused, list(model.modules())):
             undo.enter_context(_setting(module, "_compiled_call_impl", None))
             if isinstance(module, nn.DataParallel):
                 undo.enter_context(_setting(module, "device_ids", module.device_ids[:1]))
@@ -65,7 +79,7 @@ def opened(model: nn.Module) -> Iterator[None]:
 
 
 def _has_fast_path(module: nn.Module) -> bool:
-    """PyTorch runs this layer as one fused operator, unless any part of it has a hook."""
+    """Return whether PyTorch runs it as one fused operator, unless any part of it has a hook."""
     return isinstance(module, nn.TransformerEncoderLayer) and not module.training
 
 

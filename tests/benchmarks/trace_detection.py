@@ -1,4 +1,4 @@
-"""The planted faults and controls of `first_divergence`, with each model saved as a trace first.
+"""The planted bugs and controls of `first_divergence`, with each model saved as a trace first.
 
 Run it from the project's root: python -m tests.benchmarks.trace_detection
 """
@@ -7,8 +7,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from helpers import first_divergence
-from helpers.numerics.divergence.saving import trace
+from helpers import first_divergence, trace
 from helpers.runtime.errors import InputError
 from tests.benchmarks.detection import outcomes, work
 from tests.numerics import planted_faults as planted
@@ -16,8 +15,8 @@ from tests.numerics.small_models import DTYPES
 
 SEEDS = [100]  # it was not used to set a threshold
 CONTROLS = [name for name in planted.CONTROLS if name.startswith("first_divergence")]
-FAULTS = ["scaled_layer", "one_value_in_a_layer", "behind_a_mask", "after_fp8", "wrapped"]
-FAULTS += ["missing_gradient", "overwritten_in_place", "router_bias"]
+BUGS = ["scaled_layer", "one_value_in_a_layer", "behind_a_mask", "after_fp8", "wrapped"]
+BUGS += ["missing_gradient", "overwritten_in_place", "router_bias"]
 
 
 def diverges(small, model=None, **options):
@@ -31,6 +30,12 @@ def diverges(small, model=None, **options):
             return None
 
 
+def near_threshold(dtype):
+    size = planted.NEAR_THRESHOLD[dtype]
+    results = list(outcomes(partial(planted.scaled_layer, size=size), dtype, SEEDS))
+    return f"scaled_layer, {dtype}: at {size:.0e}, right in {sum(results)} of {len(results)}"
+
+
 def rate(name, dtype):
     results = list(outcomes(planted.CONTROLS.get(name) or getattr(planted, name), dtype, SEEDS))
     return f"{name}, {dtype}: right in {sum(results)} of {len(results)}"
@@ -39,5 +44,6 @@ def rate(name, dtype):
 if __name__ == "__main__":
     planted.diverges = diverges
     for dtype in DTYPES[::-1]:
-        for name in CONTROLS + FAULTS:
+        for name in CONTROLS + BUGS:
             print(work(partial(rate, name, dtype)), flush=True)
+        print(work(partial(near_threshold, dtype)), flush=True)

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from helpers import first_divergence
-from helpers.numerics.divergence.tracing import Trace
-from helpers.numerics.model_run import Run
+from helpers.numerics.trace.record import ModelProgram, record
+from helpers.numerics.trace.store import TensorStore
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -114,7 +114,7 @@ def test_a_second_maker_is_told_from_the_inheritors(dtype):
     found = first_divergence(good, bad, x)
     assert (found.module, found.maker, found.makers) == ("1.up", "1.up", ("1.up", "3.down"))
     assert {"1.down", "2.up", "3", ""} <= set(found.inheritors) and "0" not in found.inheritors
-    assert "other makers: 3.down" in str(found)
+    assert "other root causes: 3.down" in str(found)
     drawn = {line.get_label(): line.get_xdata() for line in found.plot().axes[0].lines}
     assert [found.layers[i].module for i in drawn["makes"]] == ["1.up", "3.down"]
 
@@ -130,7 +130,7 @@ def test_other_inputs_are_no_modules_fault():
     good, _, x = two_stacks()
     found = first_divergence(good, good, x, inputs_b=x + 1)
     assert (found.module, found.maker, found.makers) == ("0.up", None, ())
-    assert "made by: the inputs" in str(found)
+    assert "root cause: the inputs" in str(found)
 
 
 def test_select_may_pick_by_a_mask_or_compute():
@@ -156,10 +156,12 @@ def test_a_wrong_backward_shows_only_in_gradients():
 
 def test_traced_gradients_are_autograds():
     good, _, x = two_stacks()
-    made = Trace(Run(good, (x,), {}, None, lambda out: out.square().sum())).made
+    outputs = record(
+        ModelProgram(good, (x,), loss=lambda y: y.square().sum()), TensorStore()
+    ).outputs
     good(x.requires_grad_()).square().sum().backward()
-    torch.testing.assert_close(made["", 0, True]["input[0]"], x.grad)
-    torch.testing.assert_close(made["1.up", 0, True]["weight"], good[1].up.weight.grad)
+    torch.testing.assert_close(outputs["", 0, True]["input[0]"].load(), x.grad)
+    torch.testing.assert_close(outputs["1.up", 0, True]["weight"].load(), good[1].up.weight.grad)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -15,8 +15,8 @@ from helpers import first_divergence
 from helpers.cli import main
 from helpers.numerics.divergence import saving
 from helpers.numerics.divergence.saving import trace
-from helpers.numerics.divergence.trace_file import KEY, read_trace
-from helpers.numerics.divergence.tracing import MODEL, Call
+from helpers.numerics.trace.data import MODEL, Call
+from helpers.numerics.trace.file import KEY, read_trace
 from helpers.runtime.errors import InputError
 from tests.numerics.small_models import Small
 
@@ -70,7 +70,7 @@ def test_every_kind_of_tensor_comes_back_as_it_was(tmp_path):
         return (*narrow, *views, torch.complex(x, x).conj())
 
     path = trace(Returns(odd), X.abs(), to=str(tmp_path / "ünï code"))
-    kept = read_trace(path).runs[0].made[MODEL].values()
+    kept = [stored.load() for stored in read_trace(path).runs[0].outputs[MODEL].values()]
     for ours, theirs in zip(kept, odd(X.abs()), strict=True):
         assert (ours.dtype, ours.tolist()) == (theirs.dtype, theirs.tolist())
     assert first_divergence(path, str(path), exact=True) is None
@@ -101,7 +101,7 @@ def test_watching_changes_neither_the_run_nor_what_follows(tmp_path):
         return result, model(X), model.counts, model.state_dict()
 
     def traced(model):
-        return read_trace(trace(model, X, to=tmp_path / "a")).runs[0].made[MODEL][""]
+        return read_trace(trace(model, X, to=tmp_path / "a")).runs[0].outputs[MODEL][""].load()
 
     torch.testing.assert_close(two_calls(traced), two_calls(lambda m: m(X)), rtol=0, atol=0)
 
@@ -116,7 +116,7 @@ def test_a_cache_that_is_passed_in_grows_by_one_step(tmp_path, copyable):
         logits = small.model(ids, past_key_values=twin).logits
     path = trace(small.model, ids, kwargs={"past_key_values": cache}, to=tmp_path / "a")
     run = read_trace(path).runs[0]
-    assert torch.equal(run.made[Call("lm_head", 0)][""], logits) and run.gains
+    assert torch.equal(run.outputs[Call("lm_head", 0)][""].load(), logits) and run.gains
     assert torch.equal(cache.layers[1].keys, twin.layers[1].keys)
 
 

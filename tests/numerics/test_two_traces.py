@@ -114,7 +114,7 @@ def test_different_inputs_are_flagged_whether_or_not_the_results_differ(saved):
     path = saved(model, X)
     assert first_divergence(path, saved(model, kwargs={"x": X})) is None
     found = first_divergence(path, saved(model, X + 1))
-    assert found.maker is None and "made by: the inputs, which differ" in str(found)
+    assert found.maker is None and "root cause: the inputs, which differ" in str(found)
     assert first_divergence(path, saved(model, X[:2])).makers == ()
     found = first_divergence(path, saved(model, X, kwargs={"scale": 2.0}))
     assert found.coverage.inputs == ("input['scale']",) and "different inputs" in str(found)
@@ -194,7 +194,7 @@ def test_a_result_whose_every_row_a_near_tie_changed_is_not_agreement(saved):
     x = x[right.router(x)[:, 0] < 2]
     other = copy.deepcopy(right)
     right.router.tilt, other.router.tilt = 1e-4, -1e-4
-    with pytest.raises(ValueError, match="could hide any fault"):
+    with pytest.raises(ValueError, match="could hide any bug"):
         quietly(saved(right, x), saved(other, x))
 
 

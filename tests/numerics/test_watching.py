@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from helpers import first_divergence
-from helpers.numerics.divergence.tracing import Trace
-from helpers.numerics.model_run import Run
+from helpers.numerics.trace.record import ModelProgram, record
+from helpers.numerics.trace.store import TensorStore
 
 
 class Apply(nn.Module):
@@ -82,8 +82,8 @@ def test_a_saved_tensor_that_is_overwritten_is_blamed_on_the_writer(before, harm
     )
     plain = [torch.autograd.grad(model(x), model[0].weight)[0] for model in (a, b)]
     assert torch.allclose(*plain) != harmed
-    traced = Trace(Run(b, (x,), {}, None, lambda loss: loss)).made["0", 0, True]["weight"]
-    assert torch.equal(traced, plain[1])
+    traced = record(ModelProgram(b, (x,), loss=lambda loss: loss), TensorStore())
+    assert torch.equal(traced.outputs["0", 0, True]["weight"].load(), plain[1])
     found = first_divergence(a, b, x, gradients=True)
     assert (found.maker == "2" and "unseen by autograd" in str(found)) if harmed else found is None
 
@@ -210,7 +210,7 @@ def test_state_that_cannot_be_restored_excuses_no_fault():
 def test_a_gradient_that_is_overwritten_on_its_way_to_the_models_own_input(in_place):
     class Double(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: 2 * x)
-        backward = staticmethod(lambda ctx, pull: pull.mul_(2) if in_place else 2 * pull)
+        backward = staticmethod(lambda ctx, grad: grad.mul_(2) if in_place else 2 * grad)
 
     class Residual(nn.Module):
         def __init__(self, branch):

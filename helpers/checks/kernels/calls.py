@@ -13,9 +13,9 @@ from helpers.checks.kernels.case import OUTPUT, Case, grad_output_name
 from helpers.checks.kernels.guards import ZEROS, Fill, Guards
 from helpers.checks.kernels.triton_hooks import filling_masked_loads
 from helpers.numerics.comparison import compare
-from helpers.numerics.divergence.gradient_shares import differentiable
 from helpers.numerics.nested import is_numeric, leaves
 from helpers.numerics.tensors import as_dense
+from helpers.numerics.trace.gradient_shares import differentiable
 from helpers.runtime.errors import raise_site
 from helpers.runtime.text import in_short
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from helpers.numerics import wrappers
 from helpers.numerics.divergence.op_graph import (
@@ -16,132 +15,140 @@ from helpers.numerics.divergence.op_graph import (
     is_unchanged,
     triton_launches,
 )
-from helpers.numerics.divergence.tracing import MODEL, Call, Patch, Trace
-from helpers.numerics.model_run import Run
+from helpers.numerics.divergence.op_search import Recording
 from helpers.numerics.nested import leaves, tensors_in
 from helpers.numerics.tensors import is_plain
+from helpers.numerics.trace.data import MODEL, Call, Slot
+from helpers.numerics.trace.record import ModelProgram, Patch, Recorder
+from helpers.numerics.trace.store import TensorStore
 
 
 class Target(NamedTuple):
-    """The tensor that is wrong: one that a call "made", was "given", or "left" of an input."""
+    """The tensor to explain. With `after_call`, it is an input as the call leaves it."""
 
-    call: Call
-    path: str
-    kind: str
-
-
-class _Finished(BaseException):
-    """Nothing after the target matters. No model catches this."""
+    slot: Slot
+    after_call: bool = False
 
 
-class WatchedCall(Trace):
-    """A submodule that is not among `others` counts as the call's own code.
+def record_call(
+    program: ModelProgram,
+    store: TensorStore,
+    call: Call,
+    paired: Collection[Call],
+    target: Target | None,
+    patch: Patch | None = None,
+    hook: ValueHook | None = None,
+) -> Recording:
+    """Return the graph of a call's own code. A submodule that is not `paired` counts as that."""
+    graph = OpGraph(hook)
+    _name_storages(graph, program.fn)
+    watcher = _CallWatcher(program, store, patch, graph, call, paired, target)
+    with ExitStack() as watching, suppress(_StopForward):
+        anomaly = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+        watching.callback(torch.set_anomaly_enabled, *anomaly)
+        watching.enter_context(triton_launches(graph))
+        watching.enter_context(graph)
+        watcher.run()
+    return Recording(graph, watcher.result)
+
+
+def _name_storages(graph: OpGraph, model: nn.Module) -> None:
+    names = wrappers.plain_names(model)
+    for name, module in model.named_modules():
+        tables = {
+            "attribute": vars(module),
+            "buffer": module._buffers,
+            "weight": module._parameters,
+        }
+        for kind, table in tables.items():
+            for own, values in table.items():
+                if isinstance(values, Tensor) and is_plain(values):
+                    full = f"{names[name]}.{own}".lstrip(".")
+                    graph.sources[values.untyped_storage()] = f"the {kind} {full}"
+                    if kind == "weight":
+                        graph.weights.add(values.untyped_storage())
+
+
+class _StopForward(BaseException):
+    """Raised to stop the forward pass at the target. No model catches it."""
+
+
+class _CallWatcher(Recorder):
+    """Turns the graph's recording on within one call, and stores no tensor of its own.
 
     Attributes:
-        flow: What the call computed.
-        result: The target, unless the run did not make it.
+        result: The target's node, once the run has computed it.
     """
 
     def __init__(
         self,
-        run: Run,
+        program: ModelProgram,
+        store: TensorStore,
+        patch: Patch | None,
+        graph: OpGraph,
         call: Call,
-        others: Collection[Call],
-        target: Target,
-        patch: Patch | None = None,
-        visit: ValueHook | None = None,
+        paired: Collection[Call],
+        target: Target | None,
     ) -> None:
-        self.call, self.others, self.target = call, others, target
-        self.flow = OpGraph(visit)
+        super().__init__(program, store, patch, observer=self._find_weight_gradient)
+        self.graph, self.call, self.paired, self.target = graph, call, paired, target
         self.result: Value | None = None
-        self._name_stored(run.model)
-        with ExitStack() as self._watching, suppress(_Finished):
-            anomaly = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
-            self._watching.callback(torch.set_anomaly_enabled, *anomaly)
-            self._watching.enter_context(triton_launches(self.flow))
-            self._watching.enter_context(self.flow)
-            super().__init__(run, patch)
-            self._find_gradient_of_weight()
-        self.given.clear()
-        self.made.clear()
 
-    def _name_stored(self, model: nn.Module) -> None:
-        names = wrappers.plain_names(model)
-        for name, module in model.named_modules():
-            stored = {"attribute": vars(module), "buffer": module._buffers}
-            for kind, table in (stored | {"weight": module._parameters}).items():
-                for own, values in table.items():
-                    if isinstance(values, Tensor) and is_plain(values):
-                        full = f"{names[name]}.{own}".lstrip(".")
-                        self.flow.sources[values.untyped_storage()] = f"the {kind} {full}"
-                        if kind == "weight":
-                            self.flow.weights.add(values.untyped_storage())
-
-    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        with _disable_current_modes():
-            super()._enter(name, module, args, kwargs)
-        if self._open[-1][0] == self.call:
-            with self.flow.bookkeeping():
-                for path, values in (*tensors_in(args), *tensors_in(kwargs)):
-                    self.flow.add_input(values, f"its input{path}")
+    def enter_call(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        super().enter_call(name, module, args, kwargs)
+        if self.open_calls[-1].call == self.call:
+            for path, values in (*tensors_in(args), *tensors_in(kwargs)):
+                self._add_input(values, f"its input{path}")
         self._switch()
 
-    def _leave(self, name: str, module: nn.Module, args: Any, result: Any) -> Any:
-        was_own, (call, _, inputs) = self.flow.active, self._open[-1]
-        for path, given in inputs.items():
-            self._meet(Target(call, path, "left"), given.values)
-        for _, path, value in leaves(result) if call == MODEL else ():  # a cache's tensors too
-            self._meet(Target(call, path, "made"), value if isinstance(value, Tensor) else None)
-        with _disable_current_modes():
-            result = super()._leave(name, module, args, result)
+    def leave_call(self, name: str, module: nn.Module, args: Any, result: Any) -> Any:
+        was_active, opened = self.graph.active, self.open_calls[-1]
+        for path, one in opened.inputs.items():
+            self._check(Target(Slot(opened.call, path, True), after_call=True), one.values)
+        if opened.call == MODEL:
+            for _, path, value in leaves(result):  # a cache's tensors too
+                if isinstance(value, Tensor):
+                    self._check(Target(Slot(MODEL, path)), value)
+        result = super().leave_call(name, module, args, result)
         self._switch()
-        if self.flow.active and not was_own:
-            with self.flow.bookkeeping():
-                for path, values in tensors_in(result):
-                    self.flow.add_input(values, f"the output{path} of {name}")
+        if self.graph.active and not was_active:
+            for path, values in tensors_in(result):
+                self._add_input(values, f"the output{path} of {name}")
         return result
 
-    def _switch(self) -> None:
-        """Anomaly mode makes autograd keep, with each node, the line that made it."""
-        calls = [call for call, *_ in self._open if call == self.call or call in self.others]
-        self.flow.active = calls[-1:] == [self.call]
-        torch.set_anomaly_enabled(self.flow.active and self.target.call.backward, False)
-
-    def _note_overwritten(self, call: Call, inputs: Any) -> None:
-        """The first runs have done that."""
-
-    def _keep_given(self, call: Call, path: str, values: Tensor | None) -> None:
-        if call == self.call.going(True) and values is not None:
-            with self.flow.bookkeeping():
-                self.flow.add_input(values, f"the gradient of its output{path}")
-        self._meet(Target(call, path, "given"), values)
-        with _disable_current_modes():
-            super()._keep_given(call, path, values)
-
-    def _keep_output(self, call: Call, path: str, values: Tensor) -> Tensor:
-        self._meet(Target(call, path, "made"), values)
-        return super()._keep_output(call, path, values)
-
-    def _keep_gradient(self, call: Call, path: str, values: Tensor) -> Tensor:
-        self._meet(Target(call, path, "made"), values)
-        with _disable_current_modes():
-            kept = super()._keep_gradient(call, path, values)
-        if call.going(False) in self.others and self.caller[call.going(False)] == self.call:
-            with self.flow.bookkeeping():
-                self.flow.add_input(kept, f"the gradient from {call.module}")
+    def keep(self, slot: Slot, values: Tensor) -> Tensor:
+        if slot.is_input and slot.call == self.call.in_backward():
+            self._add_input(values, f"the gradient of its output{slot.path}")
+        self._check(Target(slot), values)
+        kept, callee = super().keep(slot, values), slot.call.in_forward()
+        is_gradient = slot.call.backward and not slot.is_input
+        if is_gradient and callee in self.paired and self.trace.caller[callee] == self.call:
+            self._add_input(kept, f"the gradient from {callee.module}")
         return kept
 
-    def _meet(self, place: Target, values: Tensor | None) -> None:
-        if place == self.target and values is not None:
-            with self.flow.bookkeeping():
-                self.result = self.flow.value_of(values)
-            if not place.call.backward:
-                raise _Finished
+    def _switch(self) -> None:
+        """Record if the innermost paired call is ours. Anomaly mode gives each node its line."""
+        calls = [
+            one.call for one in self.open_calls if one.call == self.call or one.call in self.paired
+        ]
+        self.graph.active = calls[-1:] == [self.call]
+        backward = self.target is not None and self.target.slot.call.backward
+        torch.set_anomaly_enabled(self.graph.active and backward, False)
 
-    def _find_gradient_of_weight(self) -> None:
-        call, path, kind = self.target
-        if self.result is None and kind == "made" and (call, path) not in self.absent:
-            with self.flow.bookkeeping():
-                wanted, made = self.made[call].get(path), reversed(self.flow.values)
-                same = (v for v in made if wanted is not None and is_unchanged(v.tensor, wanted))
+    def _add_input(self, values: Tensor, source: str) -> None:
+        with self.graph.bookkeeping():
+            self.graph.add_input(values, source)
+
+    def _check(self, place: Target, values: Tensor) -> None:
+        if place == self.target:
+            with self.graph.bookkeeping():
+                self.result = self.graph.value_of(values)
+            if not place.slot.call.backward:
+                raise _StopForward
+
+    def _find_weight_gradient(self, slot: Slot, values: Tensor) -> None:
+        """Look a parameter's gradient up by its values, since autograd may have copied it."""
+        if self.result is None and Target(slot) == self.target:
+            with self.graph.bookkeeping():
+                same = (x for x in reversed(self.graph.values) if is_unchanged(x.tensor, values))
                 self.result = next(same, None)

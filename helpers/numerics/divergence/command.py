@@ -5,10 +5,11 @@ import sys
 from argparse import Namespace
 from dataclasses import asdict
 
+from helpers.numerics.divergence.judging import Criteria
 from helpers.numerics.divergence.outcome import Divergence
-from helpers.numerics.divergence.trace_file import is_trace, read_trace
 from helpers.numerics.divergence.two_traces import compare_traces
 from helpers.numerics.report import jsonable
+from helpers.numerics.trace.file import is_trace, read_trace
 from helpers.runtime.errors import InputError
 from helpers.runtime.text import one_line
 
@@ -27,7 +28,7 @@ def compare_if_traces(options: Namespace) -> int | None:
 def _compare_traces(options: Namespace) -> int:
     a, b, tolerance = read_trace(options.a), read_trace(options.b), options.tolerance
     try:
-        found, coverage = compare_traces(a, b, exact=tolerance == 0, tolerance=tolerance)
+        found, coverage = compare_traces(a, b, Criteria(tolerance == 0, None, tolerance), {})
     except InputError as error:
         reason, *rest = str(error).splitlines()
         print(*map(one_line, rest), sep="\n", file=sys.stderr)
@@ -43,7 +44,7 @@ def _compare_traces(options: Namespace) -> int:
         }
         print(json.dumps(jsonable(report), indent=2))
     else:
-        partly = " in what was compared" * bool(coverage.skipped or coverage.inputs)
+        partly = " in what was compared" if coverage.skipped or coverage.inputs else ""
         text = str(found or f"no divergence{partly}\n{coverage}")
         print(*map(one_line, text.split("\n")), sep="\n")
     return 1 if found else 0

@@ -41,7 +41,7 @@ IGNORED_ARGS = {
     *("device", "layout", "pin_memory", "non_blocking", "memory_format"),
     *("dtype", "out", "generator"),
 }
-RECORDER_FUNCTIONS = ("__torch_dispatch__", "_enter", "_leave")  # the mode's and the module hooks'
+RECORDER_FUNCTIONS = ("__torch_dispatch__", "enter_call", "leave_call")  # the mode and the hooks
 EXTERNAL = "a tensor from outside this call"
 TRITON = "Triton kernel"
 FILL_VALUE = 77  # for uninitialised memory, so that two runs hold the same there
@@ -271,7 +271,7 @@ class OpGraph(EagerDispatchMode):
             raise Skip(f"the call computes more than {limits}; use shorter inputs")
         if self._hook and self._hook[0] == number:
             self._hook[1](tensor)
-        kept = as_dense(tensor) if is_weight else as_dense(tensor).to("cpu", copy=True)
+        kept = as_dense(tensor) if is_weight else as_dense(tensor).clone()
         self.values.append(replace(op or Value(kept, 0), tensor=kept, number=number, **fields))
         return self.values[-1]
 

@@ -4,6 +4,7 @@ The search walks back from the wrong tensor through both graphs, and stops at an
 compute. So it never reaches a rewrite that arrives at the same value. It knows nothing of modules.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -14,8 +15,8 @@ import torch
 from torch import Tensor
 
 from helpers.numerics.divergence import messages
-from helpers.numerics.divergence.attribution import error_between
-from helpers.numerics.divergence.likeness import are_alike
+from helpers.numerics.divergence.judging import OWN_ULPS, distance_between
+from helpers.numerics.divergence.matching import are_close
 from helpers.numerics.divergence.messages import Culprit, Mismatch
 from helpers.numerics.divergence.op_graph import (
     OpGraph,
@@ -28,7 +29,6 @@ from helpers.numerics.report import noting_failure
 from helpers.numerics.tensors import is_fp8, overwrite
 from helpers.numerics.tolerance import Tolerance
 
-ULPS = 3  # what rounding may add within one module; FP8 only stores, so it gets one
 EXPLAINS = 3  # an error more than this many times smaller than another does not explain it
 NEGLIGIBLE = 10  # an input whose error is this many times smaller than another's is not followed
 MAX_LAG = 6  # how many operators one graph may be ahead of the other
@@ -88,7 +88,7 @@ class GraphDiff:
 
     def __init__(self, a: OpGraph, b: OpGraph, dtype: torch.dtype) -> None:
         self.a, self.b = a, b
-        self.tolerance = Tolerance(dtype, 1 if is_fp8(dtype) else ULPS)
+        self.tolerance = Tolerance(dtype, 1 if is_fp8(dtype) else OWN_ULPS)  # FP8 only stores
         self.error = cache(self._error)
         self._by_shape: dict[tuple[bool, torch.Size], list[Value]] = defaultdict(list)
         for in_a, graph in ((True, a), (False, b)):
@@ -156,11 +156,11 @@ class GraphDiff:
     def unmatched_stops(self, in_a: bool) -> list[StopGradient]:
         """Return the places where only this model stops a gradient."""
         graph, other = (self.a, self.b) if in_a else (self.b, self.a)
-        stopped = [stop.value.tensor.cpu() for stop in other.stops]
+        stopped = [stop.value.tensor for stop in other.stops]
         return [
             stop
             for stop in graph.stops
-            if not any(are_alike(stop.value.tensor.cpu(), x) for x in stopped)
+            if not any(are_close(stop.value.tensor, x) for x in stopped)
         ]
 
     def _walk(self, start: Mismatch, stop_if_shifted: bool) -> list[Mismatch]:
@@ -237,10 +237,10 @@ class GraphDiff:
         return self.error(a, b) <= self.match_limit(a, b, at)
 
     def _error(self, a: Value, b: Value) -> float:
-        expected, actual = a.tensor.cpu(), b.tensor.cpu()
+        expected, actual = a.tensor, b.tensor
         if _shape(a) == _shape(b):
             actual = actual.reshape(expected.shape)
-        return error_between(actual, expected, self.tolerance.dtype)
+        return _error_between(actual, expected, self.tolerance.dtype)
 
 
 def _earliest_fix(
@@ -267,7 +267,7 @@ def _patches(diff: GraphDiff, roots: list[Mismatch]) -> Iterator[tuple[Value, Va
         is_only_root = len(roots) == 1 and b is roots[0].b  # patching that proves nothing
         if b.operation and not b.is_view and not is_only_root:
             same_shape = [a for a in options if a.tensor.shape == b.tensor.shape]
-            same_shape.sort(key=lambda a: error_between(b.tensor, a.tensor.cpu()))
+            same_shape.sort(key=lambda a: _error_between(b.tensor, a.tensor))
             yield from ((a, b) for a in same_shape[:2])
 
 
@@ -307,10 +307,17 @@ def _shape(value: Value) -> torch.Size:
     return value.tensor.squeeze().shape
 
 
+def _error_between(b: Tensor, a: Tensor, dtype: torch.dtype | None = None) -> float:
+    """Return the relative error of `b`. Other shapes are infinitely far."""
+    if a.shape != b.shape or a.is_complex() != b.is_complex():
+        return math.inf
+    return distance_between(b, a, dtype).worst()
+
+
 def _cast_error(a: Value, b: Value) -> float:
     """Return the larger error of casting either value to the other's dtype."""
-    tensors = a.tensor.cpu(), b.tensor.cpu()
-    return max(error_between(x.to(other.dtype), x) for x, other in (tensors, tensors[::-1]))
+    tensors = a.tensor, b.tensor
+    return max(_error_between(x.to(other.dtype), x) for x, other in (tensors, tensors[::-1]))
 
 
 def _ancestors(value: Value) -> list[Value]:

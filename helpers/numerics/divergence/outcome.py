@@ -1,18 +1,40 @@
 """What `first_divergence` returns."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from helpers.numerics.comparison import Comparison
 from helpers.numerics.divergence.coverage import Coverage, TraceCoverage
-from helpers.numerics.divergence.layer_errors import Layer, plot_layers
 from helpers.numerics.divergence.source_line import Line
 from helpers.numerics.report import Location
 from helpers.runtime.text import some_of
 
 MOST_LINES = 6
+STYLES = {"agrees": ("#8a8f98", "."), "inherits": ("#0072b2", "."), "makes": ("#d55e00", "D")}
 OTHER_SHAPES = "the shapes differ; `select` can cut them to a common part"
-SEALED = "it shows only when compiled or fused; run one module at a time, the models agree"
+ONLY_FUSED = "it shows only when compiled or fused; run one module at a time, the models agree"
+
+
+class Layer(NamedTuple):
+    """One call of one module.
+
+    Attributes:
+        module: The module's name.
+        call: Which call of it, counted from 0.
+        backward: Whether the errors are those of gradients.
+        error: The relative error of its worst output.
+        own_error: The same when no earlier module's error reaches it. None if not measured.
+        role: "agrees", "makes" an error, or "inherits" one.
+    """
+
+    module: str
+    call: int
+    backward: bool
+    error: float
+    own_error: float | None
+    role: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,9 +49,9 @@ class Divergence(Location):
         difference: Model B's output against model A's. None if their shapes differ.
         agreed: The modules that finished earlier and agreed.
         backward: Whether it is a gradient that differs.
-        maker: The module whose own code made this error. That is `module`, unless its input was
-            already wrong. None if the model's inputs differ, or the experiment could not run.
-        layers: The error and the role of every call that both models made.
+        maker: The root cause: the module whose own code is wrong. That is `module`, unless its
+            input was already wrong. None if the model's inputs differ, or no rerun could tell.
+        layers: The error and the role of every call that both models ran.
         module_b: What model B calls the module.
         notes: What else the experiments found, such as an input that was overwritten.
         coverage: What was compared, and what was not.
@@ -90,14 +112,14 @@ class Divergence(Location):
 
     @property
     def inheritors(self) -> tuple[str, ...]:
-        """The modules that are wrong only because of what they were given."""
+        """The modules that are wrong only because their inputs were."""
         names = dict.fromkeys(x.module for x in self.layers if x.role == "inherits")
         makers = self.makers
         return tuple(name for name in names if name not in makers)
 
     def plot(self) -> Any:
-        """A matplotlib figure of the error at each module."""
-        return plot_layers(self.layers)
+        """Return a matplotlib figure of the error at each module."""
+        return _plot(self.layers)
 
     def __str__(self) -> str:
         where = _name(self.module)
@@ -111,7 +133,7 @@ class Divergence(Location):
             OTHER_SHAPES if self.difference is None else str(self.difference),
             f"agreed before it: {earlier or 'nothing finished earlier'}",
         ]
-        lines += [*self._made_by(), *self._inside(), *(f"note: {note}" for note in self.notes)]
+        lines += [*self._root_causes(), *self._inside(), *(f"note: {note}" for note in self.notes)]
         lines += self._version_lines()
         return "\n".join([*lines, str(self.coverage)] if self.coverage else lines)
 
@@ -133,24 +155,56 @@ class Divergence(Location):
         for line, names in list(by_line.items())[:MOST_LINES]:
             where = f" at {line}" if line and line != self.line else ""
             lines.append(f"  {some_of(names)}{where}")
-        lines += [f"  and {len(by_line) - MOST_LINES} more lines"] * (len(by_line) > MOST_LINES)
+        if len(by_line) > MOST_LINES:
+            lines.append(f"  and {len(by_line) - MOST_LINES} more lines")
         if self.line_a and self.line_a != self.line:
             lines.append(f"  model A: {self.line_a}")
         return lines
 
-    def _made_by(self) -> list[str]:
+    def _root_causes(self) -> list[str]:
         if self.layers[0].own_error is None and self.maker is None and not self.from_inputs:
-            return ["made by: not known, since the modules cannot be isolated"]
+            return ["root cause: not known, since the modules cannot be isolated"]
         source = "the inputs, which differ" if self.maker is None else _name(self.maker)
-        around = self.maker is not None and f"{self.module}.".startswith(
-            f"{self.maker}.".lstrip(".")
-        )
-        if around and self.maker != self.module:
+        encloses = self.maker == "" or self.module.startswith(f"{self.maker}.")
+        if encloses and self.maker != self.module:
             source += ", in its own code between its submodules"
-        lines = [f"made by: {source}; {len(self.inheritors)} modules inherit an error"]
+        lines = [f"root cause: {source}; {len(self.inheritors)} modules inherit an error"]
         others = [_name(name) for name in self.makers if name != self.maker]
-        return [*lines, f"other makers: {some_of(others)}"] if others else lines
+        return [*lines, f"other root causes: {some_of(others)}"] if others else lines
 
 
 def _name(module: str) -> str:
     return module or "the model itself"
+
+
+def _plot(layers: Sequence[Layer]) -> Any:
+    """Return a matplotlib figure of each layer's error, in the order in which the layers finish."""
+    from matplotlib.figure import Figure
+
+    errors = [e for layer in layers for e in (layer.error, layer.own_error) if e and e < math.inf]
+    floor, top = min(errors, default=1e-8) / 10, max(errors, default=1.0) * 10
+
+    def height(error: float) -> float:
+        return min(max(error, floor), top)
+
+    figure = Figure(figsize=(6.2, 3.4), layout="constrained")
+    ax = figure.subplots()
+    own = [(i, height(x.own_error)) for i, x in enumerate(layers) if x.own_error is not None]
+    if own:
+        ax.plot(*zip(*own, strict=True), "_", color="#009e73", label="own error")
+    for role, (color, marker) in STYLES.items():
+        if points := [(i, height(x.error)) for i, x in enumerate(layers) if x.role == role]:
+            ax.plot(*zip(*points, strict=True), marker, color=color, label=role)
+    if turn := next((i for i, layer in enumerate(layers) if layer.backward), 0):
+        ax.axvline(turn - 0.5, color="#8a8f98", linestyle=":", label="backward")
+    ax.set(yscale="log", ylim=(floor / 2, top * 2), ylabel="relative error")
+    ax.set_xlabel("module calls, in the order in which they finish")
+    ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    powers = range(math.ceil(math.log10(floor * 4)), math.floor(math.log10(top / 4)) + 1)
+    ticks = {10.0**p: f"$10^{{{p}}}$" for p in powers[:: 1 + len(powers) // 7]} | {floor: "0"}
+    if any(layer.error == math.inf for layer in layers):
+        ticks[top] = "∞"
+    ax.set_yticks(list(ticks), list(ticks.values()))
+    ax.minorticks_off()
+    figure.legend(loc="outside upper center", ncols=5, columnspacing=0.8, handletextpad=0.2)
+    return figure

@@ -1,109 +1,173 @@
 """Decide which tensor of model B is to be compared with each tensor of model A."""
 
-from collections.abc import Mapping
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from torch import Tensor
 
-from helpers.numerics.divergence.likeness import alike, are_alike, kind_of, matched
-from helpers.numerics.divergence.renaming import renaming, without_adapter
-from helpers.numerics.divergence.tracing import MODEL, Call, Place, Trace
+from helpers.numerics.comparison import compare
+from helpers.numerics.divergence.matching import (
+    Parts,
+    are_close,
+    match_by_value,
+    match_inputs,
+    match_parts,
+    signature,
+)
+from helpers.numerics.trace.data import MODEL, Call, Slot, Trace
+from helpers.numerics.trace.record import Patch, Select, with_part
+from helpers.numerics.trace.store import StoredTensor
+
+Rename = Callable[[str], str]
+ADAPTED = re.compile(r"\.(base_layer|modules_to_save\.\w+)(?=\.[^.]+$)")  # PEFT's inner layers
+DEEPEST_PREFIX = 4
 
 
 class Pairing:
-    """Calls are paired by name, and those that are left over by the values that they make.
+    """Calls are paired by name, and those that are left over by the values that they return.
 
     Attributes:
-        calls: B's call for each of A's, going forward.
-        places: B's place for each of A's tensors.
+        calls: B's call for each of A's, in the forward pass.
+        slots: B's slot for each of A's outputs and gradients.
         by_value: A's calls that were paired by their values.
-        turned: A's gradients of weights that B stores transposed.
-        rename: Gives B's name for a module of A.
+        transposed: A's gradients of weights that B stores transposed.
+        rename: Returns B's name for a module of A.
     """
 
     def __init__(self, a: Trace, b: Trace, names: Mapping[str, str], same_inputs: bool) -> None:
         self.a, self.b, self.same_inputs = a, b, same_inputs
         self.calls: dict[Call, Call] = {}
-        self.places: dict[Place, Place] = {}
-        self.turned: set[Place] = set()
-        self.rename = renaming(a.modules, b.modules, names)
+        self.slots: dict[Slot, Slot] = {}
+        self.transposed: set[Slot] = set()
+        self.rename = _renaming(a.modules, b.modules, names)
+        self._inputs: dict[Call, dict[str, str]] = {}
         taken = set()
-        for call in forward_calls(a):
+        for call in a.forward_calls():
             twin = call._replace(module=self.rename(call.module))
             if twin in b.caller and twin not in taken:
                 taken.add(twin)
-                self.add(call, twin)
+                self._add(call, twin, by_name=True)
         ours, theirs = (
-            {call: main for call in calls if (main := main_output(trace, call)) is not None}
-            for trace, calls in zip((a, b), self.left_over(), strict=True)
+            {call: main for call in calls if (main := _main_output(trace, call))}
+            for trace, calls in zip((a, b), self._unpaired_calls(), strict=True)
         )
-        self.by_value = alike(ours, theirs)
+        self.by_value = match_by_value(ours, theirs)
         for call, twin in self.by_value.items():
-            self.add(call, twin, by_name=False)
+            self._add(call, twin, by_name=False)
         self._pair_parameters()
 
-    def left_over(self) -> tuple[list[Call], list[Call]]:
-        taken = set(self.calls.values())
-        ours = [call for call in forward_calls(self.a) if call not in self.calls]
-        return ours, [call for call in forward_calls(self.b) if call not in taken]
+    def twin(self, call: Call) -> Call | None:
+        """Return B's call for one of A's, in the same pass."""
+        twin = self.calls.get(call.in_forward())
+        return twin and twin.in_pass_of(call)
 
-    def add(self, call: Call, twin: Call, by_name: bool = True) -> None:
-        """Pair two calls, their outputs and the gradients of their inputs."""
-        self.calls[call] = twin
-        ours, theirs = self.a.made[call], self.b.made[twin]
-        if call == MODEL:
-            ours, theirs = self._results()
-        for path, other in matched(ours, theirs, by_name).items():
-            self.places[call, path] = twin, other
-        back, twin_back = call.going(True), twin.going(True)
-        for path, other in self.inputs(call).items():
-            path, other = f"input{path}", f"input{other}"
-            if path in self.a.made.get(back, ()) and other in self.b.made.get(twin_back, ()):
-                self.places[back, path] = twin_back, other
-
-    def inputs(self, call: Call) -> dict[str, str]:
-        """B's path for each tensor that a call of A was given, where the two are comparable."""
-        if (twin := self.calls.get(call.going(False))) is None:
+    def inputs(self, call: Call) -> dict[Slot, Slot]:
+        """Return B's slot for each input of one of A's calls, where the two are comparable."""
+        if (twin := self.twin(call)) is None:
             return {}
-        ours, theirs = self.a.given[call], self.b.given[twin.going(call.backward)]
+        ours, theirs = self.a.inputs[call], self.b.inputs[twin]
         if call.backward:  # the gradients of the outputs
-            outputs = {path: self.places.get((call.going(False), path)) for path in ours}
-            paths = {path: place[1] if place else path for path, place in outputs.items()}
+            outputs = {path: Slot(call.in_forward(), path) for path in ours}
+            paths = {path: self.slots.get(slot, slot).path for path, slot in outputs.items()}
         else:
-            paths = alike(ours, theirs, prefer_same_key=True)
-            free = theirs.keys() - paths.values()
-            paths |= {path: path for path in ours if path not in paths and path in free}
+            if call not in self._inputs:
+                self._inputs[call] = match_inputs(ours, theirs)
+            paths = self._inputs[call]
         return {
-            p: q for p, q in paths.items() if q in theirs and kind_of(ours[p]) == kind_of(theirs[q])
+            Slot(call, path, True): Slot(twin, other, True)
+            for path, other in paths.items()
+            if other in theirs and signature(ours[path]) == signature(theirs[other])
         }
 
+    def slot_in_b(self, slot: Slot) -> Slot:
+        return (self.inputs(slot.call) if slot.is_input else self.slots)[slot]
+
+    def counterpart(self, slot: Slot, b: Trace) -> StoredTensor | None:
+        """Return the tensor that is paired with one of A's, from any trace of model B."""
+        stored = b.get(self.slot_in_b(slot))
+        return stored.transposed if stored and slot in self.transposed else stored
+
+    def paired_callers(self, call: Call) -> Iterator[Call]:
+        """Yield the calls of A around this one that have a counterpart, from the innermost out."""
+        return filter(self.twin, self.a.callers(call))
+
     def paired_caller(self, call: Call) -> Call | None:
-        """The nearest call of A around this one that has a counterpart."""
-        caller = self.a.caller[call]
-        while caller and caller.going(False) not in self.calls:
-            caller = self.a.caller[caller]
-        return caller
+        return next(self.paired_callers(call), None)
 
-    def from_b(self, trace: Trace, place: Place) -> Tensor | None:
-        """The counterpart of A's tensor, in any trace of model B."""
-        call, path = self.places[place]
-        values = trace.made.get(call, {}).get(path)
-        return values.T if values is not None and place in self.turned else values
+    def patch_from_a(self, select: Select | None) -> Patch:
+        """Return the patch that replaces each output of model B with model A's."""
+        from_a = {theirs: self.a[ours] for ours, theirs in self.slots.items()}
 
-    def _results(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The models' own results. Caches are paired here, if they are built and filled alike."""
+        def patch(slot: Slot, values: Tensor) -> Tensor:
+            return with_part(values, from_a[slot].load(), select) if slot in from_a else values
+
+        return patch
+
+    def pair_by_inputs(self, before: Call) -> Call | None:
+        """Pair two calls that have the same input and other outputs, and return A's.
+
+        Correct ports have such calls too, where a later step undoes the difference. So this only
+        locates a bug that is known to show at `before`, and not inside a call that agrees.
+        """
         a, b = self.a, self.b
-        for path in a.kept_inside & b.kept_inside if self.same_inputs else ():
-            if a.made[MODEL][path].shape == b.made[MODEL][path].shape:
-                self.places[MODEL, path] = MODEL, path
+        order = a.forward_calls()
+        earlier = order[: order.index(before)]
+        ours, theirs = self._unpaired_calls()
+        twins = {
+            call: [twin for twin in theirs if _same_job(a, call, b, twin)]
+            for call in set(earlier) & set(ours)
+        }
+        if not any(twins.values()):
+            return None
+        agree = [call for call in earlier if call in self.calls and self._agrees(call)]
+        candidates = [c for c in earlier if twins.get(c) and not set(a.callers(c)) & set(agree)]
+        if not candidates:
+            return None
+        last = order.index(agree[-1]) if agree else -1
+        best = next((call for call in candidates if order.index(call) > last), candidates[-1])
+        best = next((call for call in candidates if best in a.callers(call)), best)
+        self.by_value[best] = min(twins[best], key=lambda twin: _how_far(a, best, b, twin))
+        self._add(best, self.by_value[best], by_name=False)
+        return best
+
+    def _agrees(self, call: Call) -> bool:
+        ours, theirs = _main_output(self.a, call), _main_output(self.b, self.calls[call])
+        return ours is not None and theirs is not None and are_close(ours, theirs)
+
+    def _unpaired_calls(self) -> tuple[list[Call], list[Call]]:
+        taken = set(self.calls.values())
+        ours = [call for call in self.a.forward_calls() if call not in self.calls]
+        return ours, [call for call in self.b.forward_calls() if call not in taken]
+
+    def _add(self, call: Call, twin: Call, by_name: bool) -> None:
+        """Pair two calls, their outputs and the gradients of their inputs."""
+        self.calls[call] = twin
+        outputs = self._results() if call == MODEL else (self.a.outputs[call], self.b.outputs[twin])
+        for path, other in match_parts(*outputs, by_name).items():
+            self.slots[Slot(call, path)] = Slot(twin, other)
+        if self.a.has_gradients and self.b.has_gradients:
+            for pair in self.inputs(call).items():
+                ours, theirs = (Slot(one.call.in_backward(), f"input{one.path}") for one in pair)
+                if self.a.get(ours) and self.b.get(theirs):
+                    self.slots[ours] = theirs
+
+    def _results(self) -> tuple[Parts, Parts]:
+        """Return the models' own results. Pair their caches, if they are built and filled alike."""
+        a, b = self.a, self.b
+        if self.same_inputs:
+            for slot in (Slot(MODEL, path) for path in sorted(a.in_objects & b.in_objects)):
+                if a[slot].shape == b[slot].shape:
+                    self.slots[slot] = slot
         ours, theirs = (
-            {path: x for path, x in trace.made[MODEL].items() if path not in trace.kept_inside}
+            {path: x for path, x in trace.outputs[MODEL].items() if path not in trace.in_objects}
             for trace in (a, b)
         )
-        return (ours, theirs) if ours or theirs else (a.made[MODEL], b.made[MODEL])
+        return (ours, theirs) if ours or theirs else (a.outputs[MODEL], b.outputs[MODEL])
 
     def _pair_parameters(self) -> None:
-        ours = {without_adapter(name): entry for name, entry in self.a.parameters.items()}
-        theirs = {without_adapter(name): entry for name, entry in self.b.parameters.items()}
+        ours = {_without_adapter(name): entry for name, entry in self.a.parameters.items()}
+        theirs = {_without_adapter(name): entry for name, entry in self.b.parameters.items()}
         pairs = {}
         for name in ours:
             module, _, own = name.rpartition(".")
@@ -112,30 +176,117 @@ class Pairing:
                 pairs[name] = twin
         for call, other in self.by_value.items():  # their weights, if those are the same too
             mine, others = (
-                {name: x for name, (x, place) in side.items() if place[0] == owner.going(True)}
+                {name: x for name, (x, slot) in side.items() if slot.call == owner.in_backward()}
                 for side, owner in ((ours, call), (theirs, other))
             )
-            turned = {name: x.T for name, x in others.items() if x.ndim == 2}
-            pairs = alike(mine, turned) | alike(mine, others) | pairs
+            transposes = {name: x.transposed for name, x in others.items() if len(x.shape) == 2}
+            pairs = match_by_value(mine, transposes) | match_by_value(mine, others) | pairs
         for name, twin in pairs.items():
-            (weight, place), (other_weight, other_place) = ours[name], theirs[twin]
-            if place not in self.places and place[1] in self.a.made[place[0]]:
-                self.places[place] = other_place
+            (weight, slot), (other_weight, other_slot) = ours[name], theirs[twin]
+            if slot not in self.slots and self.a.get(slot) and self.b.get(other_slot):
+                self.slots[slot] = other_slot
                 if _is_transpose(weight, other_weight):
-                    self.turned.add(place)
+                    self.transposed.add(slot)
 
 
-def forward_calls(trace: Trace) -> list[Call]:
-    """In the order in which they finish."""
-    return [call for call in trace.made if not call.backward]
+def _main_output(trace: Trace, call: Call) -> StoredTensor | None:
+    return max(trace.outputs[call].values(), key=StoredTensor.numel, default=None)
 
 
-def main_output(trace: Trace, call: Call) -> Tensor | None:
-    return max(trace.made[call].values(), key=lambda values: values.numel(), default=None)
-
-
-def _is_transpose(ours: Tensor, theirs: Tensor) -> bool:
-    if not ours.ndim == theirs.ndim == 2 or ours.shape != theirs.T.shape:
+def _same_job(a: Trace, call: Call, b: Trace, twin: Call) -> bool:
+    """Return whether two calls return comparable tensors for the same input."""
+    ours, theirs = _main_output(a, call), _main_output(b, twin)
+    if ours is None or theirs is None or signature(ours) != signature(theirs):
         return False
-    corners = ours[:64, :64], theirs[:64, :64], theirs.T[:64, :64]
-    return ours.shape != theirs.shape or (not are_alike(*corners[:2]) and are_alike(*corners[::2]))
+    first = next(iter(a.inputs[call].values()), None)
+    return first is not None and any(are_close(first, x) for x in b.inputs[twin].values())
+
+
+def _how_far(a: Trace, call: Call, b: Trace, twin: Call) -> tuple[bool, float]:
+    """Rank a twin: first one that has submodules if our call has, and then the nearest values."""
+    ours, theirs = _main_output(a, call), _main_output(b, twin)
+    assert ours and theirs
+    nested = call in a.caller.values(), twin in b.caller.values()
+    return nested[0] != nested[1], compare(theirs.load(), ours.load()).rel_l2
+
+
+def _is_transpose(ours: StoredTensor, theirs: StoredTensor) -> bool:
+    if len(ours.shape) != 2 or ours.shape != theirs.shape[::-1]:
+        return False
+    if ours.shape != theirs.shape:
+        return True
+    corner, other = ours.load()[:64, :64], theirs.load()[:64, :64]
+    return not are_close(corner, other) and are_close(corner, other.T)
+
+
+def _renaming(ours: Collection[str], theirs: Collection[str], names: Mapping[str, str]) -> Rename:
+    """Return the map from A's module names to B's: by `names`, and then past any prefix.
+
+    A model that is wrapped whole, as by PEFT, has one prefix before all of its names.
+    """
+    rules = [_rule(old, new, ours, theirs) for old, new in names.items()]
+
+    def by_rule(name: str) -> str:
+        found = [(match, new) for old, new in rules if (match := old.match(name))]
+        if not found:
+            return name
+        match, new = max(found, key=lambda rule: rule[0].end())  # the most specific
+        stars = iter(match.groups())
+        return (re.sub(r"\*", lambda _: next(stars), new) + name[match.end() :]).strip(".")
+
+    renamed = {by_rule(name) for name in ours} - {""}
+    drop, add = _prefixes(renamed, set(theirs) - {""})
+
+    def rename(name: str) -> str:
+        ruled = by_rule(name)
+        if not name or (ruled != name and ruled in theirs):
+            return ruled
+        return add + ruled.removeprefix(drop)
+
+    return rename
+
+
+def _without_adapter(parameter: str) -> str:
+    """Return a parameter's name as it was before PEFT put its layer inside another."""
+    return ADAPTED.sub("", parameter)
+
+
+def _rule(
+    old: str, new: str, ours: Collection[str], theirs: Collection[str]
+) -> tuple[re.Pattern[str], str]:
+    if not (isinstance(old, str) and isinstance(new, str)) or old.count("*") != new.count("*"):
+        raise ValueError(f"names: {old!r} and {new!r} must be text with as many * as each other")
+
+    def fits(pattern: str, among: Collection[str]) -> bool:
+        return any(map(_pattern(pattern).match, among))
+
+    if fits(old, ours) and fits(new, theirs):
+        return _pattern(old), new
+    if fits(new, ours) and fits(old, theirs):  # it was written from B to A
+        return _pattern(new), old
+    unknown, side = (new, "b") if fits(old, ours) else (old, "a")
+    raise ValueError(f"names: model_{side} has no module that matches {unknown!r}")
+
+
+def _pattern(name: str) -> re.Pattern[str]:
+    """Return a pattern for the name, or the start of a submodule's. A star stands for any text."""
+    return re.compile("(.+?)".join(map(re.escape, name.split("*"))) + r"(?=\.|$)")
+
+
+def _prefixes(ours: set[str], theirs: set[str]) -> tuple[str, str]:
+    """Return what to drop from A's names, and to add, so that most of them are B's."""
+
+    def starts(names: set[str]) -> list[str]:
+        parts = [name.split(".") for name in names]
+        depths = range(1, DEEPEST_PREFIX + 1)
+        counts = Counter(".".join(p[:n]) + "." for p in parts for n in depths if n < len(p))
+        return sorted(start for start, count in counts.items() if 2 * count >= len(names) - 4)
+
+    def matches(change: tuple[str, str]) -> int:
+        drop, add = change
+        return len({add + name.removeprefix(drop) for name in ours} & theirs)
+
+    options = [(drop, "") for drop in starts(ours)] + [("", add) for add in starts(theirs)]
+    best = max(options, key=matches, default=("", ""))
+    whole = matches(best) >= 0.8 * min(len(ours), len(theirs))
+    return best if whole and matches(best) > matches(("", "")) else ("", "")

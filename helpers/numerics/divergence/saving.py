@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,13 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from helpers.numerics import wrappers
-from helpers.numerics.divergence.circumstances import circumstances_of
-from helpers.numerics.divergence.default_loss import random_sum
-from helpers.numerics.divergence.magnification import measure
-from helpers.numerics.divergence.trace_file import Saved, SavedRun, write_trace
-from helpers.numerics.divergence.tracing import Trace
-from helpers.numerics.model_run import Run, Select
 from helpers.numerics.nested import tensors_in
-from helpers.numerics.snapshot import Snapshot
+from helpers.numerics.report import Skip, noting_failure
+from helpers.numerics.trace.file import TraceFile, write_trace
+from helpers.numerics.trace.metadata import metadata_of
+from helpers.numerics.trace.record import ModelProgram, default_loss, record
+from helpers.numerics.trace.sensitivity import with_sensitivity
+from helpers.numerics.trace.store import TensorStore
 from helpers.runtime.errors import InputError
 from helpers.runtime.files import atomic_file
 
@@ -34,7 +33,7 @@ def trace(
     loss: Callable[[Any], Tensor] | None = None,
     sensitivity: bool = True,
 ) -> Path:
-    """Run the model, and save what each module was given and made, in order, with the environment.
+    """Run the model, and save each module's inputs and outputs, in order, with the environment.
 
     `first_divergence(path_a, path_b)` and `casebook compare` take two such files. The saved run is
     as a plain call would be, and the model is left as one plain call leaves it.
@@ -48,14 +47,15 @@ def trace(
         select: Cuts each tensor to the part that is to be kept.
         gradients: Save the backward pass too, and the weights.
         loss: Maps the result to the number to differentiate, and implies `gradients`.
-        sensitivity: Run four or five times more, to measure how the model magnifies rounding.
+        sensitivity: Run four times more, to measure how the model magnifies rounding.
             Without that, a deep model or a router in half precision can raise a false alarm.
 
     Returns:
         The file's path.
 
     Raises:
-        InputError: The file cannot be written. Its folder is tried before the model runs.
+        InputError: The file cannot be written. Its folder is tried before the model runs,
+            and the free space is checked once the first of a stack of layers has run.
     """
     if not isinstance(model, nn.Module):
         raise TypeError("the model must be a torch module; wrap a plain function in one")
@@ -64,56 +64,48 @@ def trace(
         with _naming(path):
             _check_writable(path)
             file = stack.enter_context(atomic_file(path))
-        saved = capture(model, inputs, kwargs, select, gradients, loss, sensitivity)
-        if not any(x.numel() for made in saved.runs[-1].made.values() for x in made.values()):
+        store = stack.enter_context(TensorStore(Path(os.path.realpath(path)).parent, saving=True))
+        program = ModelProgram(model, inputs, dict(kwargs or {}), loss, select=select)
+        saved = capture(program, store, gradients, sensitivity)
+        if not any(saved.runs[-1][slot].numel() for slot in saved.runs[-1].slots()):
             raise ValueError("no module returned any values, so there is nothing to save")
+        store.require_room(0)
         with _naming(path), stack.pop_all():
             write_trace(saved, file)
     return path
 
 
 def capture(
-    model: nn.Module,
-    inputs: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None,
-    select: Select | None,
-    gradients: bool,
-    loss: Callable[[Any], Tensor] | None,
-    sensitivity: bool = True,
-) -> Saved:
-    """All that a trace's file holds. A model with compiled or fused parts gives two runs."""
-    summed: list[str] = []
+    program: ModelProgram, store: TensorStore, gradients: bool, sensitivity: bool = True
+) -> TraceFile:
+    """Return all that a trace's file holds. A model with compiled or fused parts gives two runs."""
+    summed: list[str] | None = [] if gradients and not program.loss else None
 
-    def default_loss(result: Any) -> Tensor:
+    def summing(result: Any) -> Tensor:
+        assert summed is not None
         summed[:] = [path for path, _ in tensors_in(result)]
-        return random_sum(result, select)
+        return default_loss(result, program.select)
 
-    objective = loss or (default_loss if gradients else None)
-    run = Run(model, inputs, dict(kwargs or {}), select, objective)
-    circumstances = circumstances_of(run)
-    sealed = any(map(wrappers.is_sealed, model.modules()))
-    start = (
-        Snapshot(model, *(x for x in (*inputs, *run.kwargs.values()) if not isinstance(x, Tensor)))
-        if sensitivity or sealed
-        else None
-    )
-    first = Trace(run)
-    first.run = first.run._replace(start=start)
-    traces = [first, Trace(first.run._replace(opened=True))] if sealed else [first]
-    runs = list(map(partial(_kept, sensitivity=sensitivity), traces))
-    return Saved(runs, circumstances, summed if objective and not loss else None)
-
-
-def _kept(live: Trace, sensitivity: bool) -> SavedRun:
-    kept = SavedRun.of(live)
-    try:
-        if sensitivity:
-            kept.gains, kept.decisions = measure(live)
-    except Exception as error:  # a model may not survive having its outputs replaced
-        warnings.warn(
-            f"the trace has no sensitivity, as measuring it failed: {error}", stacklevel=4
-        )
-    return kept
+    if summed is not None:
+        program = replace(program, loss=summing)
+    metadata, notes = metadata_of(program), list[str]()
+    fused = wrappers.has_fused_parts(program.fn)
+    programs = [program.repeatable() if sensitivity or fused else program]
+    runs = [record(program, store)]
+    if fused:
+        try:
+            programs.append(replace(programs[0], unfused=True))
+            runs.append(record(programs[1], store, like=runs[0]))
+        except Skip as reason:
+            notes.append(f"could not see inside compiled or fused parts: {reason}")
+    if sensitivity:
+        for number, run in enumerate(runs):
+            # A model may not survive having its outputs replaced.
+            with noting_failure(notes, "measure the sensitivity"):
+                runs[number] = with_sensitivity(programs[number], run, store, notes)
+    for note in notes:
+        warnings.warn(f"the trace is incomplete, as it {note}", stacklevel=3)
+    return TraceFile(runs, metadata, summed)
 
 
 def _check_writable(path: Path) -> None:

@@ -1,9 +1,9 @@
-"""Find the first module at which two runs of a model part ways."""
+"""Find the first module at which two runs of a model diverge."""
 
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,21 +13,24 @@ from helpers.numerics import wrappers
 from helpers.numerics.divergence.coverage import (
     Coverage,
     coverage_of,
-    require_what_matters,
+    require_results_compared,
     warn_if_partial,
 )
 from helpers.numerics.divergence.culprit import with_culprit
-from helpers.numerics.divergence.default_loss import random_sum
-from helpers.numerics.divergence.first_fault import first_fault
-from helpers.numerics.divergence.outcome import SEALED, Divergence
+from helpers.numerics.divergence.isolation import Live
+from helpers.numerics.divergence.judging import Criteria
+from helpers.numerics.divergence.locate import locate
+from helpers.numerics.divergence.outcome import ONLY_FUSED, Divergence
 from helpers.numerics.divergence.pairing import Pairing
 from helpers.numerics.divergence.saving import capture
-from helpers.numerics.divergence.trace_file import Saved, read_trace
-from helpers.numerics.divergence.tracing import MODEL, Trace
 from helpers.numerics.divergence.two_traces import compare_traces
-from helpers.numerics.model_run import Run, Select, fitted
-from helpers.numerics.nested import tensors_in
-from helpers.numerics.tensors import require_float_dtype
+from helpers.numerics.nested import map_tensors, tensors_in
+from helpers.numerics.report import Skip
+from helpers.numerics.tensors import require_float_dtype, same_layout
+from helpers.numerics.trace.data import MODEL, Slot
+from helpers.numerics.trace.file import TraceFile, read_trace
+from helpers.numerics.trace.record import ModelProgram, default_loss, record
+from helpers.numerics.trace.store import TensorStore
 from helpers.runtime.errors import InputError
 
 Model = nn.Module | str | os.PathLike[str]
@@ -48,11 +51,11 @@ def first_divergence(
     names: Mapping[str, str] | None = None,
     covered: Callable[[Coverage], Any] = warn_if_partial,
 ) -> Divergence | None:
-    """The first module to finish with an output that differs between the models, or None.
+    """Return the first module to finish with an output that differs between the models, or None.
 
     Modules are paired by name, past any wrapper, and the rest by their values. They are ordered
     as they finish in `model_a`. If anything differs, both models run a few times more, to tell the
-    modules that make an error from those that inherit it. The maker is then watched operator by
+    root cause from the modules that inherit its error. The root cause is then watched operator by
     operator, to name the operation and its source line. If only compiled code differs, it is
     compiled again in other ways, to name the stage of `torch.compile`.
 
@@ -83,7 +86,7 @@ def first_divergence(
     Raises:
         ValueError: Nothing differs, but the results or the gradients could not be compared:
             they cannot be paired, or are mostly NaN, or two caches match in no layout.
-            Or a file is not a whole trace.
+            Or a file is not a whole trace, or the disk cannot hold the runs.
     """
     if not all(isinstance(model, nn.Module | str | os.PathLike) for model in (model_a, model_b)):
         raise TypeError(
@@ -92,89 +95,167 @@ def first_divergence(
     require_float_dtype(dtype)
     if inputs_b is not None and not isinstance(inputs_b, tuple | list):
         inputs_b = (inputs_b,)
-    if not (isinstance(model_a, nn.Module) and isinstance(model_b, nn.Module)):
-        args_b = inputs if inputs_b is None else tuple(inputs_b)
-        given = [(inputs, kwargs), (args_b, kwargs if kwargs_b is None else kwargs_b)]
-        saved = _as_traces([model_a, model_b], given, select, gradients, loss)
-        found, traced = compare_traces(*saved, exact=exact, dtype=dtype, names=names)
-        if found is None:
-            covered(traced)
-        return found
-    objective = loss or (partial(random_sum, select=select) if gradients else None)
-    args_a, named_a = fitted((inputs, dict(kwargs or {})), model_a, model_b)
-    args_b, named_b = fitted((inputs, dict(kwargs or {})), model_b, model_a)
-    args_b = args_b if inputs_b is None else tuple(inputs_b)
-    named_b = named_b if kwargs_b is None else dict(kwargs_b)
-    run_a = Run(model_a, args_a, named_a, select, objective)
-    run_b = Run(model_b, args_b, named_b, select, objective).copied(only_from=run_a)
-
-    def paired(run_a: Run, run_b: Run) -> Pairing:
-        same_inputs = inputs_b is None and kwargs_b is None
-        return Pairing(Trace(run_a), Trace(run_b), names or {}, same_inputs)
-
-    pairing = paired(run_a, run_b)
-    if objective and (runs := _with_common_gradients(pairing, own_loss=loss is not None)):
-        pairing = paired(*runs)
-    found, shown_by = first_fault(pairing, dtype, exact), pairing
-    if any(map(wrappers.is_sealed, [*model_a.modules(), *model_b.modules()])):
-        pairing = paired(*(trace.run._replace(opened=True) for trace in (pairing.a, pairing.b)))
-        if opened := first_fault(pairing, dtype, exact):
-            found, shown_by = opened, pairing
-        elif found:
-            found = replace(found, notes=(*found.notes, SEALED))
-    coverage = coverage_of(pairing)
-    if found:
-
-        def again() -> Divergence | None:
-            return first_fault(paired(shown_by.a.run, shown_by.b.run), dtype, exact)
-
-        return with_culprit(replace(found, coverage=coverage), shown_by, dtype, again)
-    require_what_matters(pairing, coverage, exact)
-    covered(coverage)
-    return None
+    criteria, names, shared = Criteria(exact, dtype), names or {}, (inputs, dict(kwargs or {}))
+    for_a = for_b = shared
+    if isinstance(model_a, nn.Module) and isinstance(model_b, nn.Module):
+        for_a, for_b = _converted(shared, model_a, model_b), _converted(shared, model_b, model_a)
+    for_b = (
+        for_b[0] if inputs_b is None else tuple(inputs_b),
+        for_b[1] if kwargs_b is None else dict(kwargs_b),
+    )
+    a, b = (
+        ModelProgram(model, *arguments, loss, select=select)
+        if isinstance(model, nn.Module)
+        else model
+        for model, arguments in ((model_a, for_a), (model_b, for_b))
+    )
+    with TensorStore() as store:
+        if isinstance(a, ModelProgram) and isinstance(b, ModelProgram):
+            same_inputs = inputs_b is None and kwargs_b is None
+            pair = partial(_paired, store=store, names=names, same_inputs=same_inputs)
+            found, coverage = _compare_models(a, b, pair, criteria, gradients and not loss)
+        else:
+            has_live = isinstance(a, ModelProgram) or isinstance(b, ModelProgram)
+            if not has_live and (select or loss or any(for_a) or any(for_b)):
+                raise TypeError("two traces take no inputs, select or loss; give those to trace()")
+            traces = _as_traces([a, b], store, gradients or loss is not None)
+            found, coverage = compare_traces(traces[0], traces[1], criteria, names)
+    if found is None:
+        covered(coverage)
+    return found
 
 
 def _as_traces(
-    models: list[Model],
-    given: list[tuple[tuple[Any, ...], Mapping[str, Any] | None]],
-    select: Select | None,
-    gradients: bool,
-    loss: Callable[[Any], Tensor] | None,
-) -> tuple[Saved, Saved]:
+    sides: list[ModelProgram | str | os.PathLike[str]], store: TensorStore, gradients: bool
+) -> dict[int, TraceFile]:
     """Read each file, and then trace the live model, if there is one."""
-    files = {i: read_trace(m) for i, m in enumerate(models) if not isinstance(m, nn.Module)}
-    if len(files) == 2 and (select or loss or any(args or named for args, named in given)):
-        raise TypeError("two traces take no inputs, select or loss; give those to trace()")
-    for side, saved in files.items():
-        if (gradients or loss) and not saved.runs[0].has_gradients:
-            raise InputError(f"{models[side]}: holds no gradients; trace with gradients=True")
-    for side, (model, (args, named)) in enumerate(zip(models, given, strict=True)):
-        if isinstance(model, nn.Module):
-            if not (args or named) and files[1 - side].circumstances.inputs:
+    traces = {
+        n: read_trace(one) for n, one in enumerate(sides) if not isinstance(one, ModelProgram)
+    }
+    for number, saved in traces.items():
+        if gradients and not saved.runs[0].has_gradients:
+            raise InputError(f"{sides[number]}: holds no gradients; trace with gradients=True")
+    for number, side in enumerate(sides):
+        if isinstance(side, ModelProgram):
+            if not (side.args or side.kwargs) and traces[1 - number].metadata.inputs:
                 raise TypeError("the live model needs its inputs, after the two models")
-            files[side] = capture(model, args, named, select, gradients, loss)
-    return files[0], files[1]
+            traces[number] = capture(side, store, gradients)
+    return traces
 
 
-def _with_common_gradients(pairing: Pairing, own_loss: bool) -> tuple[Run, Run] | None:
-    """The runs, changed so that both differentiate the same thing. None if they already do.
+def _compare_models(
+    a: ModelProgram,
+    b: ModelProgram,
+    pair: Callable[[ModelProgram, ModelProgram], tuple[Pairing, Live]],
+    criteria: Criteria,
+    with_default_loss: bool,
+) -> tuple[Divergence | None, Coverage]:
+    if with_default_loss:
+        a, b = (replace(one, loss=partial(default_loss, select=one.select)) for one in (a, b))
+    pairing, live = pair(a, _unshared(b, a))
+    if a.loss and (programs := _with_common_gradients(pairing, live, with_default_loss)):
+        try:
+            pairing, live = pair(*programs)
+        except Skip as reason:
+            why = f"the models differentiate different things, and cannot run again: {reason}"
+            raise InputError(f"{why}; pass loss=") from None
+    search = last = locate(pairing, criteria, live)
+    found, unseen = search.found, []
+    if wrappers.has_fused_parts(a.fn) or wrappers.has_fused_parts(b.fn):
+        try:
+            pairing, live = pair(replace(live.a, unfused=True), replace(live.b, unfused=True))
+        except Skip as reason:
+            unseen.append(f"the inside of compiled or fused parts, since {reason}")
+        else:
+            last = locate(pairing, criteria, live)
+            if last.found:
+                search, found = last, last.found
+            elif found:
+                found = replace(found, notes=(*found.notes, ONLY_FUSED))
+    coverage = coverage_of(pairing, dict.fromkeys(search.inconclusive + last.inconclusive + unseen))
+    if found is None:
+        require_results_compared(pairing, coverage, criteria.exact)
+        return None, coverage
+    shown_by = search.live
+    assert shown_by
+
+    def again() -> Divergence | None:
+        pairing, live = pair(shown_by.a, shown_by.b)
+        return locate(pairing, criteria, live).found
+
+    return with_culprit(replace(found, coverage=coverage), search.judge, shown_by, again), coverage
+
+
+def _paired(
+    a: ModelProgram,
+    b: ModelProgram,
+    store: TensorStore,
+    names: Mapping[str, str],
+    same_inputs: bool,
+) -> tuple[Pairing, Live]:
+    """Run both models, and return their paired traces and the programs that repeat these runs."""
+    again_a = a.repeatable()
+    ours = record(a, store)
+    again_b = b.repeatable()  # only now, since the two may be one model
+    theirs = record(b, store, like=ours)
+    return Pairing(ours, theirs, names, same_inputs), Live(again_a, again_b, store)
+
+
+def _unshared(b: ModelProgram, a: ModelProgram) -> ModelProgram:
+    """Return B with its own copy of each object that A gets too, since a run may grow a cache."""
+    shared = {id(x) for x in (*a.args, *a.kwargs.values()) if not isinstance(x, Tensor)}
+    copies = b.copied()
+    args = tuple(y if id(x) in shared else x for x, y in zip(b.args, copies.args, strict=True))
+    kwargs = {name: copies.kwargs[name] if id(x) in shared else x for name, x in b.kwargs.items()}
+    return replace(b, args=args, kwargs=kwargs)
+
+
+def _converted(inputs: Any, model: nn.Module, other: nn.Module) -> Any:
+    """Return the inputs, with those in the other model's dtype or on its device in this one's."""
+    ours, theirs = (
+        {(p.dtype, p.device) for p in one.parameters() if p.is_floating_point()}
+        for one in (model, other)
+    )
+    if len(ours) != 1 or len(theirs) != 1:
+        return inputs
+    (dtype, device), (other_dtype, other_device) = ours.pop(), theirs.pop()
+    storages: dict[Any, Tensor] = {}
+
+    @cache  # one tensor that is passed twice stays one
+    def move(values: Tensor) -> Tensor:
+        to_dtype = dtype if values.dtype == other_dtype else values.dtype
+        to_device = device if values.device == other_device else values.device
+        if (to_dtype, to_device) == (values.dtype, values.device):
+            return values
+        moved = same_layout(values, to_dtype, to_device, storages)
+        return moved.requires_grad_(values.requires_grad)
+
+    return map_tensors(lambda _, values: move(values), inputs)
+
+
+def _with_common_gradients(
+    pairing: Pairing, live: Live, with_default_loss: bool
+) -> tuple[ModelProgram, ModelProgram] | None:
+    """Return the programs, changed so that both differentiate the same thing. None if they do.
 
     The default loss takes only the outputs that both models have. And if the caller marked some
     inputs as needing a gradient, the others may be constants to either model.
     """
-    a, b = pairing.a, pairing.b
-    runs = [a.run, b.run]
-    paths = [[p for p in trace.made[MODEL] if p not in trace.kept_inside] for trace in (a, b)]
-    common = {p: pairing.places[MODEL, p][1] for p in paths[0] if (MODEL, p) in pairing.places}
-    if not own_loss and [list(common), list(common.values())] != paths:
-        for side, kept in enumerate([list(common), list(common.values())]):
-            runs[side] = runs[side]._replace(
-                loss=partial(random_sum, select=a.run.select, paths=kept)
-            )
-    given = dict((*tensors_in(a.run.args), *tensors_in(a.run.kwargs)))
-    if any(values.requires_grad for values in given.values()):
-        unmarked = [path for path, values in given.items() if not values.requires_grad]
-        places = {path: (MODEL.going(True), f"input{path}") for path in unmarked}
-        if constants := {p for p, at in places.items() if (at in a.absent) != (at in b.absent)}:
-            runs = [run._replace(constants=frozenset(constants)) for run in runs]
-    return None if runs[0] is a.run else (runs[0], runs[1])
+    a, b, traces = live.a, live.b, (pairing.a, pairing.b)
+    ours, theirs = ([p for p in t.outputs[MODEL] if p not in t.in_objects] for t in traces)
+    common = {p: pairing.slots[s].path for p in ours if (s := Slot(MODEL, p)) in pairing.slots}
+    if with_default_loss and (list(common), list(common.values())) != (ours, theirs):
+        a = replace(a, loss=partial(default_loss, select=a.select, paths=list(common)))
+        b = replace(b, loss=partial(default_loss, select=b.select, paths=list(common.values())))
+    inputs = dict((*tensors_in(a.args), *tensors_in(a.kwargs)))
+    if any(values.requires_grad for values in inputs.values()):
+        constants = set()
+        for path, values in inputs.items():
+            slot = Slot(MODEL.in_backward(), f"input{path}")
+            if not values.requires_grad and (slot in pairing.a.absent) != (
+                slot in pairing.b.absent
+            ):
+                constants.add(path)
+        if constants:
+            a, b = (replace(one, constants=frozenset(constants)) for one in (a, b))
+    return None if a is live.a else (a, b)

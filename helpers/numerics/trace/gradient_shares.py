@@ -18,17 +18,18 @@ Reader = tuple[Node, int]  # a node, and which of its inputs the tensor is
 
 
 def next_number() -> int:
+    """Return the number that autograd will give its next node."""
     return int(torch.autograd._get_sequence_nr())
 
 
 def edge_of(values: Tensor) -> Edge:
-    """Where a tensor's gradient goes. A change in place gives the tensor a new edge."""
+    """Return where a tensor's gradient goes. A change in place gives the tensor a new edge."""
     edge = get_gradient_edge(values)
     return edge.node, edge.output_nr
 
 
 def readers_below(loss: Tensor) -> dict[Edge, list[Reader]]:
-    """For each edge that the loss depends on, the nodes that send it a gradient."""
+    """Return, for each edge that the loss depends on, the nodes that send it a gradient."""
     readers: dict[Edge, list[Reader]] = defaultdict(list)
     waiting: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen = set(waiting)
@@ -84,6 +85,6 @@ class _Attach(torch.autograd.Function):
 
 
 def differentiable(values: Tensor) -> tuple[Tensor, Tensor]:
-    """A leaf, and `values` as its result, which unlike a leaf may be changed in place."""
+    """Return a leaf, and `values` as its result, which unlike a leaf may be changed in place."""
     leaf = values.detach().requires_grad_()
     return leaf, _Attach.apply(leaf, [values])

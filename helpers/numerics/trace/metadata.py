@@ -6,7 +6,6 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +14,13 @@ from torch import Tensor, nn
 
 from helpers.numerics import wrappers
 from helpers.numerics.comparison import compare
-from helpers.numerics.divergence.renaming import Rename
-from helpers.numerics.model_run import Run
 from helpers.numerics.nested import is_numeric, leaves
+from helpers.numerics.report import jsonable, noting_failure
 from helpers.numerics.tensors import as_dense, as_tensor, coarsest, dtype_name, is_inexact
 from helpers.numerics.tolerance import allowance
+from helpers.numerics.trace.record import ModelProgram
+from helpers.numerics.trace.store import bytes_of
 from helpers.runtime import machine
-from helpers.values import plain
 
 SAMPLES = 64
 VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TRITON_INTERPRET")
@@ -37,7 +36,7 @@ class Fingerprint(NamedTuple):
     sample: Float64[Tensor, " samples"]
 
     def matches(self, other: "Fingerprint") -> bool:
-        """The same bits, or in another dtype, the same sample but for one rounding."""
+        """Return whether the bits are the same, or in another dtype, the samples within a ULP."""
         if self.dtype == other.dtype or self.shape != other.shape:
             return self[:3] == other[:3]
         if self.sample.shape != other.sample.shape:
@@ -46,40 +45,47 @@ class Fingerprint(NamedTuple):
         return compare(self.sample, other.sample).rel_l2 <= limit
 
 
-class Circumstances(NamedTuple):
-    """`weights` has the buffers too. `arguments` are the inputs that are one number or text."""
+class RunMetadata(NamedTuple):
+    """What a run depended on.
+
+    Attributes:
+        weights: The parameters and the buffers.
+        arguments: The inputs that are one number or text.
+        unread: Why some weights or inputs have no fingerprint.
+    """
 
     environment: dict[str, Any]
     weights: dict[str, Fingerprint]
     inputs: dict[str, Fingerprint]
     arguments: dict[str, Any]
+    unread: list[str]
 
 
-def circumstances_of(run: Run) -> Circumstances:
-    """Take them before the run, which may change a buffer or a cache."""
-    model, names = run.model, wrappers.plain_names(run.model)
-    weights = {}
-    for name, values in (*model.named_parameters(), *model.named_buffers()):
-        module, _, own = name.rpartition(".")
-        weights[f"{names[module]}.{own}".lstrip(".")] = values
-    given = {leaf.path: leaf.value for leaf in leaves(dict(enumerate(run.args)) | run.kwargs)}
-    arguments = {p: x for p, x in given.items() if isinstance(x, bool | int | float | str)}
-    arrays = {p: x for p, x in given.items() if is_numeric(x) and p not in arguments}
-    facts = plain(dict(_machine(model)) | dict(_model(model)))
-    return Circumstances(facts, _fingerprints(weights), _fingerprints(arrays), plain(arguments))
+def metadata_of(program: ModelProgram) -> RunMetadata:
+    """Return a program's metadata. Call it before the run, which may change a buffer or a cache."""
+    model = program.fn
+    weights = wrappers.by_plain_name(model, [*model.named_parameters(), *model.named_buffers()])
+    by_key: dict[Any, Any] = dict(enumerate(program.args))
+    inputs = {leaf.path: leaf.value for leaf in leaves(by_key | dict(program.kwargs))}
+    arguments = {p: x for p, x in inputs.items() if isinstance(x, bool | int | float | str)}
+    arrays = {p: x for p, x in inputs.items() if is_numeric(x) and p not in arguments}
+    unread: list[str] = []
+    return RunMetadata(
+        jsonable(dict(_machine(model)) | dict(_model(model))),
+        _fingerprints(weights, unread, "read some weights"),
+        _fingerprints(arrays, unread, "read some inputs"),
+        jsonable(arguments),
+        unread,
+    )
 
 
 def digest_of(values: Tensor) -> str:
+    """Return a hash of a tensor's bytes."""
     return hashlib.sha256(bytes_of(values).numpy().data).hexdigest()[:32]
 
 
-def bytes_of(values: Tensor) -> Tensor:
-    flat = values.cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a lone value may have any stride
-
-
-def changed_facts(a: Circumstances, b: Circumstances) -> dict[str, tuple[Any, Any]]:
-    """Each fact of the environment that differs, with its value in A and in B."""
+def changed_facts(a: RunMetadata, b: RunMetadata) -> dict[str, tuple[Any, Any]]:
+    """Return each fact of the environment that differs, with its value in A and in B."""
     ours, theirs = a.environment, b.environment
     return {
         key: (ours.get(key), theirs.get(key))
@@ -89,8 +95,8 @@ def changed_facts(a: Circumstances, b: Circumstances) -> dict[str, tuple[Any, An
     }
 
 
-def changed_weights(a: Circumstances, b: Circumstances, rename: Rename) -> list[str]:
-    """A's names for the weights that both models have, with other values."""
+def changed_weights(a: RunMetadata, b: RunMetadata, rename: Callable[[str], str]) -> list[str]:
+    """Return A's names for the weights that both models have, with other values."""
     changed = []
     for name, ours in a.weights.items():
         module, _, own = name.rpartition(".")
@@ -100,8 +106,8 @@ def changed_weights(a: Circumstances, b: Circumstances, rename: Rename) -> list[
     return changed
 
 
-def changed_inputs(a: Circumstances, b: Circumstances) -> list[str]:
-    """The inputs that differ. One run may take by position what the other takes by name."""
+def changed_inputs(a: RunMetadata, b: RunMetadata) -> list[str]:
+    """Return the inputs that differ. One run may take by position what the other takes by name."""
     arrays = _unmatched(a.inputs, b.inputs, Fingerprint.matches)
     return [f"input{path}" for path in arrays + _unmatched(a.arguments, b.arguments, operator.eq)]
 
@@ -121,15 +127,15 @@ def _unmatched(
 
 
 def _may_be_one(path: str, other: str) -> bool:
-    """Two parts of one argument, as in a cache's two layouts, or a positional and a named one."""
+    """Return whether they are parts of one cache, or a positional argument and a named one."""
     ours, theirs = (one.partition("]")[0] for one in (path, other))
     return (ours == theirs and "." in path + other) or ours[1:].isdigit() != theirs[1:].isdigit()
 
 
-def _fingerprints(arrays: Mapping[str, Any]) -> dict[str, Fingerprint]:
+def _fingerprints(arrays: Mapping[str, Any], notes: list[str], what: str) -> dict[str, Fingerprint]:
     found = {}
     for name, array in arrays.items():
-        with suppress(Exception):  # a weight may be lazy, offloaded, sharded or packed
+        with noting_failure(notes, what):  # a weight may be lazy, offloaded, sharded or packed
             values = as_dense(array)
             if values.dtype in (torch.bool, torch.int16, torch.int32):  # to compare every one
                 values = values.long()
@@ -144,7 +150,7 @@ def _fingerprints(arrays: Mapping[str, Any]) -> dict[str, Fingerprint]:
 
 
 def _machine(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """A loaded package gives its own version, since it may hide one that is installed."""
+    """Yield the facts of the machine. A loaded package may hide the one that is installed."""
     facts = machine.snapshot()
     yield "python", facts["python"]
     homes = {type(module).__module__.partition(".")[0] for module in model.modules()}
@@ -176,7 +182,7 @@ def _model(model: nn.Module) -> Iterator[tuple[str, Any]]:
     for kind in ("attn", "experts") if has_experts else ("attn",):
         if chosen := getattr(config, f"_{kind}_implementation", None):
             yield f"{kind}_implementation", str(chosen)
-    with suppress(Exception):  # only a transformers configuration is sure to have this
+    if callable(getattr(config, "to_dict", None)):  # as a transformers configuration has
         yield from _settings("config", config.to_dict())
 
 
@@ -185,9 +191,8 @@ def _settings(prefix: str, settings: Mapping[Any, Any]) -> Iterator[tuple[str, A
         if not str(key).startswith("_") and key not in NO_SETTINGS:
             if isinstance(value, Mapping):
                 yield from _settings(f"{prefix}.{key}", value)
-            else:
-                with suppress(TypeError):
-                    yield f"{prefix}.{key}", plain(value)
+            elif isinstance(value, bool | int | float | str | list | tuple | None):
+                yield f"{prefix}.{key}", value
 
 
 def _listed(names: Iterable[str]) -> str | None:
