@@ -69,12 +69,12 @@ class Benchmark(Report):
         return not self.findings and any(p.error is not None for p in self.points.values())
 
     def speedup(self, name: str, size: Any, over: str | None = None) -> float | None:
-        """How many times as fast `name` is as `over`, or the reference. None unless both ran."""
+        """Return the speed-up of `name` over `over` or the reference, or None unless both ran."""
         ours, theirs = self[name, size].time, self[over or self.reference, size].time
         return theirs.median / ours.median if ours and theirs else None
 
     def rows(self) -> list[dict[str, Any]]:
-        """One row of text for each point."""
+        """Return one row of text for each point."""
         return [
             {
                 "size": size,
@@ -100,7 +100,7 @@ class Benchmark(Report):
         )
 
     def plot(self, names: Iterable[str] | None = None, xlabel: str = "size") -> "Figure":
-        """Time, and on a GPU memory, by size. Running out of memory is a cross above the plot."""
+        """Plot time, and on a GPU memory, by size. A cross above the plot means out of memory."""
         from matplotlib.figure import Figure
 
         names = list(names or dict.fromkeys(name for name, _ in self.points))

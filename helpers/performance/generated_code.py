@@ -13,7 +13,7 @@ import torch
 KERNEL = re.compile(r"^(\w+) = async_compile\.\w+\(.*?'''(.*?)'''", re.MULTILINE | re.DOTALL)
 HOST = re.compile(r"^( *)def call\(.*?\n(.*?^\1    return .*?$)", re.MULTILINE | re.DOTALL)
 BUFFER = re.compile(r"(\w+) = empty_strided_\w+\((\(.*?\)), \(.*?\), torch\.(\w+)\)")
-HOUSEKEEPING = re.compile(r"#|del |args\.clear|assert_|with torch\.|torch\.cuda\.|\w*stream\d* =")
+BOILERPLATE = re.compile(r"#|del |args\.clear|assert_|with torch\.|torch\.cuda\.|\w*stream\d* =")
 KINDS = {
     "triton_poi": "pointwise",
     "triton_per": "persistent",
@@ -78,11 +78,11 @@ def read_code(source: str) -> GeneratedCode:
         kernels=kernels,
         kinds=[next((KINDS[k] for k in KINDS if name.startswith(k)), "other") for name in kernels],
         buffers=[(shape, dtype) for _, shape, dtype in BUFFER.findall(host[2])],
-        host="\n".join(line for line in lines if line and not HOUSEKEEPING.match(line)),
+        host="\n".join(line for line in lines if line and not BOILERPLATE.match(line)),
     )
 
 
 def _body(kernel: str) -> str:
-    """The function alone, without the imports and settings before it."""
+    """Return a kernel's function, without the imports and settings before it."""
     found = re.search(r'^(def |extern "C")', kernel, re.MULTILINE)
     return textwrap.dedent(kernel[found.start() if found else 0 :]).strip()

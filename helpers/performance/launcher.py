@@ -29,47 +29,47 @@ class Launcher:
     def __init__(self, kernel: Any, grid: tuple[int, ...], *numbers: Any, **options: Any) -> None:
         self.kernel, self.grid = kernel, (*grid, 1, 1)[:3]
         self.numbers, self.options = numbers, options
-        self.compiled: dict[tuple[Any, ...], Any] = {}  # by card and kinds of tensor
-        self.aligned: dict[int, Any] = {}  # by card
+        self.compiled: dict[tuple[Any, ...], Any] = {}  # by device and kinds of tensor
+        self.aligned: dict[int, Any] = {}  # by device
 
     def __call__(self, *tensors: Any) -> None:
-        card = tensors[0].get_device()
-        if not _is_current(card):
-            with torch.cuda.device(card):
+        device = tensors[0].get_device()
+        if not _is_current(device):
+            with torch.cuda.device(device):
                 return self(*tensors)
-        kinds = [card]
+        kinds = [device]
         addresses = _addresses(tensors, kinds)
-        if not self._launch(self.compiled.get(tuple(kinds)), card, addresses):
+        if not self._launch(self.compiled.get(tuple(kinds)), device, addresses):
             found = self.kernel[self.grid](*tensors, *self.numbers, **self.options)
             self.compiled[tuple(kinds)] = found  # None under the interpreter
             if all(isinstance(one, Tensor) and one.data_ptr() % ALIGNMENT == 0 for one in tensors):
-                self.aligned[card] = found
+                self.aligned[device] = found
         return None
 
     def again(self, *tensors: Tensor) -> bool:
         """Repeat an earlier call with other tensors, if that is possible, and say whether it was.
 
-        This is quicker still, since it looks only at addresses. So the tensors must share a card,
+        This is quicker still, since it looks only at addresses. So the tensors must share a GPU,
         and every ordinary call must use the same dtypes, as which these are read.
         """
-        card, addresses = tensors[0].get_device(), tuple(map(Tensor.data_ptr, tensors))
-        usual = math.gcd(ALIGNMENT, *addresses) == ALIGNMENT and _is_current(card)
-        return usual and self._launch(self.aligned.get(card), card, addresses)
+        device, addresses = tensors[0].get_device(), tuple(map(Tensor.data_ptr, tensors))
+        usual = math.gcd(ALIGNMENT, *addresses) == ALIGNMENT and _is_current(device)
+        return usual and self._launch(self.aligned.get(device), device, addresses)
 
-    def _launch(self, known: Any, card: int, addresses: tuple[Any, ...]) -> bool:
+    def _launch(self, known: Any, device: int, addresses: tuple[Any, ...]) -> bool:
         if known is None or _has_hooks():
             return False
-        where = driver.active.get_current_stream(card), known.function, known.packed_metadata
+        where = driver.active.get_current_stream(device), known.function, known.packed_metadata
         known.run(*self.grid, *where, *NO_HOOKS, *addresses, *self.numbers)
         return True
 
 
-def _is_current(card: int) -> bool:
-    return card < 0 or card == torch.cuda.current_device()
+def _is_current(device: int) -> bool:
+    return device < 0 or device == torch.cuda.current_device()
 
 
 def _addresses(tensors: tuple[Any, ...], kinds: list[Any]) -> tuple[Any, ...]:
-    """What the driver needs of the tensors. Add to `kinds` all that Triton compiles in of them."""
+    """Return the tensors as the driver takes them. Add what Triton specialises on to `kinds`."""
     found: list[Any] = []
     for one in tensors:
         if isinstance(one, Tensor):
@@ -86,6 +86,6 @@ def _addresses(tensors: tuple[Any, ...], kinds: list[Any]) -> tuple[Any, ...]:
 
 
 def _has_hooks() -> bool:
-    """Whether something, such as Triton's profiler, has asked to be told of each launch."""
+    """Return whether a launch hook, such as Triton's profiler, is installed."""
     before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
     return bool(getattr(before, "calls", before) or getattr(after, "calls", after))

@@ -17,12 +17,12 @@ T = TypeVar("T")
 
 
 def allocated() -> int | None:
-    """The bytes in live GPU tensors, or None if this process has not used a GPU."""
+    """Return the bytes in live GPU tensors, or None if this process has not used a GPU."""
     return torch.cuda.memory_allocated() if torch.cuda.is_initialized() else None
 
 
 def peak_of(call: Callable[[], Any]) -> int | None:
-    """Run `call`. The most GPU memory that it held at once, beyond what was live before it."""
+    """Run `call`, and return its peak GPU memory beyond what was live before it."""
     alone()
     if (before := allocated()) is None:
         call()
@@ -34,7 +34,7 @@ def peak_of(call: Callable[[], Any]) -> int | None:
 
 
 def live_at_peak(call: Callable[[], Any]) -> list[int]:
-    """Run `call`. The bytes of each GPU allocation of its own that was live at its peak."""
+    """Run `call`, and return the bytes of each of its GPU allocations that was live at its peak."""
     alone()
     torch.cuda.memory._record_memory_history(context=None, clear_history=True)
     try:
@@ -46,7 +46,7 @@ def live_at_peak(call: Callable[[], Any]) -> list[int]:
 
 
 def fullest_moment(events: Iterable[Mapping[str, Any]]) -> list[int]:
-    """The sizes that were live at the highest point of the allocator's history."""
+    """Return the sizes that were live at the peak of the allocator's history."""
     live: dict[int, int] = {}
     fullest: list[int] = []
     for event in events:
@@ -60,7 +60,7 @@ def fullest_moment(events: Iterable[Mapping[str, Any]]) -> list[int]:
 
 @contextmanager
 def expandable_segments() -> Iterator[None]:
-    """Let PyTorch's allocator hand back the gaps between its blocks, which it otherwise keeps."""
+    """Turn on the allocator's expandable segments, which avoid fragmentation, for a block."""
     usual = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
     release()
     torch._C._accelerator_setAllocatorSettings(f"{usual},expandable_segments:True".lstrip(","))
@@ -72,7 +72,7 @@ def expandable_segments() -> Iterator[None]:
 
 
 def host_peak_of(call: Callable[[], T]) -> tuple[T, int]:
-    """The call's result, and the most resident memory that it added, sampled every 2 ms."""
+    """Return the call's result, and the most resident memory that it added, sampled every 2 ms."""
     alone()
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]
@@ -89,9 +89,10 @@ def host_peak_of(call: Callable[[], T]) -> tuple[T, int]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an error means that the GPU or the host ran out of memory."""
     phrases = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    said = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    by_message = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    return by_message or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def release() -> None:

@@ -27,7 +27,7 @@ class Launch(NamedTuple):
 
 
 def launches(call: Callable[[], Any]) -> list[Launch]:
-    """The kernels of one warm call, in order. Copies and fills by the driver are left out."""
+    """Return the kernels of one warm call, in order, without memcpys and memsets."""
     if not torch.cuda.is_available():
         raise RuntimeError("listing GPU kernels needs a CUDA GPU")
     call()

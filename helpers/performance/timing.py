@@ -30,7 +30,7 @@ class Timing(Printable):
 
 
 def seconds(call: Callable[[], Any]) -> float:
-    """The wall time of one call, including the GPU work that it leaves queued."""
+    """Return the wall time of one call, including the GPU work that it leaves queued."""
     alone()
     return _seconds(call)
 
@@ -74,7 +74,7 @@ def time_calls(
 
 
 def _order(count: int, turn: int) -> list[int]:
-    """A row of a balanced Latin square: 0, 1, -1, 2, -2 and so on, moved along by the turn."""
+    """Return a row of a balanced Latin square: 0, 1, -1, 2, -2 and so on, shifted by the turn."""
     steps = [(place + 1) // 2 * (1 if place % 2 else -1) for place in range(count)]
     row = [(turn + step) % count for step in steps]
     return row[::-1] if count % 2 and turn % 2 else row  # an odd count needs the mirrors too

@@ -16,7 +16,7 @@ from helpers import compare
 from helpers.checkpoints import fp4
 from helpers.performance.timing import graphed, time_calls
 from helpers.runtime import gpu
-from helpers.systems.deepseek_v4 import w4a16_tiles
+from helpers.systems.deepseek_v4 import w4a16
 from helpers.systems.deepseek_v4.w4a16 import Plan, _resources, nvfp4_matmul
 
 DEVICE = "cuda"
@@ -78,12 +78,12 @@ def each_tile(weights):
     cores, tiles = _resources(torch.device(DEVICE))
     for tile in tiles:
         x = weights.activations(tile.tokens)
-        product = w4a16_tiles.Product(len(x), weights.rows, weights.columns, cores)
-        cuts = sorted({1, 2, 4, 8, w4a16_tiles.best_pieces(product, tile)})
+        product = w4a16.Problem(len(x), weights.rows, weights.columns, cores)
+        cuts = sorted({1, 2, 4, 8, w4a16.best_splits(product, tile)})
         times = weights.times(x, {pieces: with_tile(weights, x, tile, pieces) for pieces in cuts})
         print(f"  {tile}")
         for pieces in cuts:
-            estimate = w4a16_tiles.nanoseconds(product, tile, pieces) / 1e3
+            estimate = w4a16.nanoseconds(product, tile, pieces) / 1e3
             print(f"{pieces:6} pieces: {1e6 * times[pieces]:5.1f} µs, estimated {estimate:5.1f}")
 
 

@@ -13,8 +13,7 @@ from transformers import LlamaConfig
 
 from helpers import compare
 from helpers.systems.eagle3 import dense_oracle
-from helpers.systems.eagle3.attention import Eagle3Attention
-from helpers.systems.eagle3.triangle import causal
+from helpers.systems.eagle3.attention import Eagle3Attention, causal
 
 HEADS, DIM, LIMIT = 4, 128, 0.02
 LENGTHS = count(256, 128)

@@ -28,9 +28,9 @@ def eagle3_on(backend, dim, lengths=(131, 60)):
         ours = [layer(x, cache, torch.arange(length).cuda() < real[:, None]) for x in inputs]
     wide = {name: weight.double() for name, weight in layer.named_parameters()}
     right = reference.unroll(wide, [x.double() for x in inputs], real, layer.frequencies)
-    pulls, leaves = [torch.randn_like(y) for y in ours], [*inputs, *layer.parameters()]
+    grad_outputs, leaves = [torch.randn_like(y) for y in ours], [*inputs, *layer.parameters()]
     both = [
-        [*ys, *torch.autograd.grad(ys, leaves, [pull.to(ys[0]) for pull in pulls])]
+        [*ys, *torch.autograd.grad(ys, leaves, [g.to(ys[0]) for g in grad_outputs])]
         for ys in (ours, right)
     ]
     return max(compare(*pair).rel_l2 for pair in zip(*both, strict=True))
@@ -51,7 +51,7 @@ def w4a16_with_every_tile(columns, offset):
     weight = fp4.NVFP4(moved.copy_(weight.codes), weight.scales, weight.global_scale)
     x, errors = torch.randn(300, columns).cuda().bfloat16(), []
     for tile in w4a16._resources(x.device)[1]:
-        plan = w4a16.Plan(300, weight.shape, tile, 2, on_card=True, hopper=gpu.is_hopper())
+        plan = w4a16.Plan(300, weight.shape, tile, 2, on_gpu=True, hopper=gpu.is_hopper())
         for given in (x, -x):  # the second call launches what the first one found
             plan(given, weight, y := x.new_full((300, 131), torch.nan))
             errors.append(compare(y, given.double() @ weight.decode().double().T).rel_l2)

@@ -93,7 +93,7 @@ def multiplying(x, out):
     """Each way into a plan, against a new plan, which must ask Triton."""
 
     def plan():
-        return Plan(4, (64, 512), TILES[0], 2, on_card=True, hopper=True)
+        return Plan(4, (64, 512), TILES[0], 2, on_gpu=True, hopper=True)
 
     def weight(shift):
         codes = x.new_empty(shift + 64 * 256, dtype=torch.uint8)[shift:].view(64, 256)

@@ -1,8 +1,8 @@
 """Call our launchers as if on a card, and compile what they would launch. It needs no GPU.
 
 Usage: compile_for_cards.py CAPABILITY SHARED_BYTES [--no-waits]. Triton must not be interpreting,
-so the test runs this in a process of its own. It prints JSON. `--no-waits` plants a fault: it
-compiles only the NVFP4 product, without its wait for the tensor cores.
+so the test runs this in a process of its own. It prints JSON. `--no-waits` plants a bug: it
+compiles only the NVFP4 matmul, without its wait for the tensor cores.
 """
 
 import importlib
@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 import helpers
 from helpers.checkpoints.fp4 import NVFP4
 from helpers.runtime import gpu
-from helpers.systems.batch_invariance import one_attention, product, row_mean, row_sum
+from helpers.systems.batch_invariance import one_attention, product, reductions
 from helpers.systems.deepseek_v4 import w4a16
 from helpers.systems.eagle3 import diagonals, ragged, rope
 from tests.systems.machine_code import disassemble, early_writes
@@ -38,7 +38,7 @@ def launch_nvfp4():
     x = empty(512, 16384)
     w4a16.nvfp4_matmul(x[:8], weight)
     for tile in w4a16._resources(x.device)[1]:
-        plan = w4a16.Plan(512, weight.shape, tile, 2, on_card=True, hopper=gpu.is_hopper())
+        plan = w4a16.Plan(512, weight.shape, tile, 2, on_gpu=True, hopper=gpu.is_hopper())
         plan(x, weight, empty(512, 7168))
 
 
@@ -52,7 +52,7 @@ def launch_everything():
     launch_nvfp4()
     q, keys = empty(4, 128, 32, 128), [empty(4, 128, 8, 128)] * 2
     lse, positions = empty(4, 32, 128, dtype=torch.float32), empty(4, 128, dtype=torch.long)
-    rope.turn((q, keys[0]), positions, empty(64, dtype=torch.float32), 128, 1.0)
+    rope.rotate((q, keys[0]), positions, empty(64, dtype=torch.float32), 128, 1.0)
     for steps in (1, 2):  # the first step takes another branch; later ones repeat one body
         diagonals.merge(q, keys[:steps], keys[:steps], q, lse, empty(4, dtype=torch.long))
     diagonals.add_gradients(q, keys, keys, q, lse, q, q, keys, empty(2, 2, 4, 128, 8, 128))
@@ -63,8 +63,8 @@ def launch_everything():
     for tokens, outputs in product.TILES:
         product.linear(empty(min(tokens, 2048), 2048), empty(min(outputs, 16384), 2048))
     product.matmul(empty(2, 4, 2048), empty(2, 64, 2048).mT)
-    row_mean.row_mean(empty(4, 2048, dtype=torch.float32))
-    row_sum.row_sum(empty(4, 128_256, dtype=torch.float32))
+    reductions.row_mean(empty(4, 2048, dtype=torch.float32))
+    reductions.row_sum(empty(4, 128_256, dtype=torch.float32))
     q, k = empty(2, 32, 5, 128), empty(2, 8, 5, 128)
     one_attention.attention(q, k, k, empty(2, 1, 5, 5, dtype=torch.bool), enable_gqa=True)
 

@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from helpers.checkpoints import fp4
 from helpers.systems.batch_invariance.one_attention import attention as invariant
 from helpers.systems.batch_invariance.product import linear
-from helpers.systems.batch_invariance.row_mean import row_mean
+from helpers.systems.batch_invariance.reductions import row_mean
 from helpers.systems.deepseek_v4 import fp8
 from helpers.systems.deepseek_v4.w4a16 import nvfp4_matmul
 from helpers.systems.eagle3 import dense_oracle
-from helpers.systems.eagle3.attend import Step, attend
+from helpers.systems.eagle3.attention import Step, attend
 from helpers.systems.eagle3.ragged import packing_for
 from helpers.systems.eagle3.rope import rope
 from helpers.systems.mamba2 import layer_oracle, library
@@ -84,7 +84,7 @@ def eagle3_attention(device):
 
 def eagle3_packing(device):
     def reference(x, live):
-        rows = zip(x, live.tolist(), packing.rooms, strict=True)
+        rows = zip(x, live.tolist(), packing.sizes, strict=True)
         return torch.cat([F.pad(row[:n], (0, 0, 0, room - n)) for row, n, room in rows])[None]
 
     def there_and_back(x, live):

@@ -15,7 +15,6 @@ from helpers.checkpoints import fp4
 from helpers.systems.deepseek_v4 import fp8
 from helpers.systems.deepseek_v4.w4a16 import nvfp4_matmul
 from helpers.systems.eagle3 import attention as eagle3
-from helpers.systems.eagle3 import triangle
 
 # The most shared memory for one block: 163, 99 or 227 KiB, by compute capability.
 SHARED = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
@@ -103,7 +102,7 @@ def test_eagle3_asks_pytorch_which_kernel_can_train_these_heads(card, monkeypatc
     q = torch.ones(1, 2, 1, dim, requires_grad=True).as_subclass(OnCard)
     with torch.no_grad():  # as in an autograd function's forward
         if kernel:
-            assert triangle.causal_kernel(q, q, q) == kernel
+            assert eagle3.causal_kernel(q, q, q) == kernel
         else:
             with pytest.raises(ValueError, match=r"heads of 256 .* on RTX 4090"):
                 eagle3.causal(q, q, q)

@@ -1,8 +1,56 @@
 """The causes of what `check_model` finds in transformers 5.17. They are model-labelled."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from helpers.systems.architectures.cause import ARTEFACT, FAULT, LIMIT, SHARED, Cause
+import torch
+
+from helpers.checks.models.tiny import tiny_model
+
+FAULT, LIMIT, ARTEFACT = "fault", "documented limit", "our artefact"
+SHARED = "shared fault"  # in code that all architectures use
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A label for some of `check_model`'s findings.
+
+    Attributes:
+        architectures: Their names, with spaces between. Empty for any architecture.
+        paths: Likewise, the paths that it spoils.
+        line: Text that each architecture's modeling file has, where the cause lies.
+        settings: Settings of the configuration that switch the suspect code off.
+        zeroed: Part of the names of weights that switch it off when they are zero.
+    """
+
+    name: str
+    verdict: str
+    why: str
+    architectures: str
+    paths: str
+    line: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    zeroed: str = ""
+
+    def explains(self, architecture: str, path: str) -> bool:
+        """Return whether this cause accounts for a finding."""
+        named = not self.architectures or architecture in self.architectures.split()
+        return named and path in self.paths.split()
+
+    @property
+    def has_switch(self) -> bool:
+        """Whether the suspect code can be switched off without an edit."""
+        return bool(self.settings or self.zeroed)
+
+    def switched_off(self, architecture: str, seed: int = 0) -> Any:
+        """Return a tiny model in which the suspect code has no effect."""
+        model = tiny_model(architecture, seed, **self.settings)
+        for name, weight in model.state_dict().items():
+            if self.zeroed and self.zeroed in name:
+                torch.nn.init.zeros_(weight)
+        return model
+
 
 PADDED = "left-padding left-padding-no-cache batched-generate"
 GENERATING = "generate batched-generate chunked-prefill prefix"
@@ -352,5 +400,5 @@ def is_inherited(path: str, wrong: Collection[str]) -> bool:
 
 
 def cause_of(architecture: str, path: str) -> Cause | None:
-    """The first cause that explains a finding. None means that nobody has looked into it."""
+    """Return the first cause that explains a finding, or None if none has been investigated."""
     return next((cause for cause in CAUSES if cause.explains(architecture, path)), None)

@@ -1,1 +1,1 @@
-"""Kernels that give a token the same bits in any batch, and in decoding as in prefill."""
+"""Kernels whose result for a token is bitwise identical in any batch, in prefill or decode."""

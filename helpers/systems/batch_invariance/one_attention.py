@@ -5,15 +5,16 @@ import math
 import torch
 import triton
 import triton.language as tl
-from jaxtyping import Bool, Float, UInt8
+from jaxtyping import Bool, Float, Int32, UInt8
 from torch import Tensor
 
-from helpers.systems.batch_invariance.operands import add_product, ready
-from helpers.systems.batch_invariance.visible_keys import NO_KEY, next_visible, visible_spans
+from helpers.systems.batch_invariance.product import add_product, ready
 
-# These two fix the order of every sum, so they depend on nothing.
+# These two fix the reduction order, so they depend on nothing.
 QUERIES, KEYS = 64, 64
-WIDEST_HEAD = 128
+MAX_HEAD_DIM = 128
+SPAN_BLOCK = 1024
+NO_KEY = tl.constexpr(2**30)
 
 
 def attention(
@@ -43,7 +44,7 @@ def attention(
             if attn_mask is not None:
                 mask = _mask_rows(attn_mask, queries, keys, is_causal)
                 spans = visible_spans(mask)
-                row_strides = [step // 3 for step in spans.expand(*q.shape[:3], 3).stride()[:3]]
+                row_strides = [stride // 3 for stride in spans.expand(*q.shape[:3], 3).stride()[:3]]
             _attend[(batch * kv_heads, triton.cdiv(queries * group, QUERIES))](
                 *(q, q.stride()[:3], k, k.stride()[:3], v, v.stride()[:3], out, out.stride()[:3]),
                 *(mask, spans, *row_strides, queries, keys, factor),
@@ -68,8 +69,8 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float,
     if not fits or (q.shape[1] % k.shape[1] if gqa else q.shape[1] != k.shape[1]):
         shapes = [list(x.shape) for x in (q, k, v)]
         raise ValueError(f"attention needs [batch, heads, tokens, dim] that fit, not {shapes}")
-    if q.shape[3] > WIDEST_HEAD:
-        raise ValueError(f"a head may have {WIDEST_HEAD} channels, not {q.shape[3]}")
+    if q.shape[3] > MAX_HEAD_DIM:
+        raise ValueError(f"a head may have {MAX_HEAD_DIM} channels, not {q.shape[3]}")
     if dropout:
         raise ValueError("dropout cannot be batch-invariant here; call model.eval()")
     if mask is not None and (mask.dtype != torch.bool or mask.device != q.device):
@@ -221,3 +222,46 @@ def _attend(
             key = start + tl.arange(0, KEYS)
             state = _attend_to_block(q, cache, key, end, stop, state, factor, GPU)
         _store(place, state, live)
+
+
+def visible_spans(mask: UInt8[Tensor, "*rows keys"]) -> Int32[Tensor, "*rows 3"]:
+    """Return each row's first visible key, one past its last, and 1 if it has holes between.
+
+    The mask must be contiguous.
+    """
+    spans = mask.new_empty(*mask.shape[:-1], 3, dtype=torch.int32)
+    _spans[(mask.shape[:-1].numel(),)](mask, spans, mask.shape[-1], SPAN_BLOCK)
+    return spans
+
+
+@triton.jit(do_not_specialize=["keys"])
+def _spans(mask_ptr: tl.tensor, spans_ptr: tl.tensor, keys: tl.tensor, BLOCK: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.full((BLOCK,), NO_KEY, tl.int32)
+    end, count = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, keys, BLOCK):
+        key = start + tl.arange(0, BLOCK)
+        seen = tl.load(mask_ptr + row * keys + key, key < keys, 0) != 0
+        first = tl.where(seen, tl.minimum(first, key), first)
+        end = tl.where(seen, key + 1, end)
+        count += seen.to(tl.int32)
+    row_first, row_end = tl.min(first), tl.max(end)
+    tl.store(spans_ptr + 3 * row, row_first)
+    tl.store(spans_ptr + 3 * row + 1, row_end)
+    tl.store(spans_ptr + 3 * row + 2, (tl.sum(count) < row_end - row_first).to(tl.int32))
+
+
+@triton.jit
+def next_visible(
+    mask_row: tl.tensor, start: tl.tensor, stop: tl.tensor, COUNT: tl.constexpr
+) -> tl.tensor:
+    """Return the next COUNT visible keys from `start`. Past the last one, they are >= `stop`."""
+    slot = tl.arange(0, COUNT)
+    key, found = tl.zeros((COUNT,), tl.int32) + start, 0
+    while (found < COUNT) & (start < stop):
+        seen = tl.load(mask_row + start + slot, start + slot < stop, 0) != 0
+        rank = found + tl.cumsum(seen.to(tl.int32), 0)
+        key += tl.sum((rank[None, :] <= slot[:, None]).to(tl.int32), 1)
+        found = tl.max(rank)
+        start += COUNT
+    return key

@@ -103,11 +103,11 @@ def _never_adds(operator: OpOverload) -> bool:
     return operator.namespace == "aten" and (operator.is_view or bool(reshapes))
 
 
-def _added(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+def _with_bias(mm: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     """Return the `addmm` of an `mm`. It rounds first, as `linear` does on strided input."""
 
     def add(bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-        out = product(left, right)
+        out = mm(left, right)
         if bias.dtype != out.dtype:
             raise ValueError(f"the bias is {bias.dtype}, and the matmul {out.dtype}")
         out = out if alpha == 1 else out * alpha
@@ -142,9 +142,9 @@ REPLACED: dict[str, dict[OpOverload, Callable[..., Any]]] = {
         aten.bmm.default: matmul,
         aten.mv.default: _mv,
         aten.dot.default: _dot,
-        aten.addmm.default: _added(matmul),
-        aten.baddbmm.default: _added(matmul),
-        aten.addmv.default: _added(_mv),
+        aten.addmm.default: _with_bias(matmul),
+        aten.baddbmm.default: _with_bias(matmul),
+        aten.addmv.default: _with_bias(_mv),
     },
     "norm": {
         aten.sum.default: reductions.total,

@@ -8,11 +8,14 @@ import triton.language as tl
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers.systems.batch_invariance.operands import add_product, ready
+from helpers.runtime import gpu
+from helpers.runtime.interpreter import require_interpreter
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Tile(NamedTuple):
-    """A program's share of the result, and how it reads. None of this changes the order."""
+    """A program's block of the output, and its pipelining. Neither changes the reduction order."""
 
     tokens: int
     outputs: int
@@ -22,10 +25,10 @@ class Tile(NamedTuple):
 
 
 INTERPRETED = Tile(64, 256, 64, 4, 1)
-MODEST = Tile(32, 64, 64, 4, 3)  # for float32, and for cards with little shared memory
-ROOMY = 200 * 1024
-# For at most so many tokens and outputs. Narrow tiles give every multiprocessor a share of a small
-# layer, which is what cuBLAS splits its sums for. They were tuned on an H100.
+SMALL_TILE = Tile(32, 64, 64, 4, 3)  # for float32, and for GPUs with little shared memory
+LARGE_SHARED_BYTES = 200 * 1024
+# For at most so many tokens and outputs. Narrow tiles give every SM a share of a small layer, which
+# is what cuBLAS uses split-K for. They were tuned on an H100.
 TILES = {
     (32, 1024): Tile(16, 16, 256, 2, 8),
     (32, 4096): Tile(16, 32, 256, 2, 6),
@@ -43,7 +46,7 @@ def linear(
     weight: Float[Tensor, "outputs inputs"],
     bias: Float[Tensor, " outputs"] | None = None,
 ) -> Float[Tensor, "*tokens outputs"]:
-    """`torch.nn.functional.linear`, summed in float32. It has no gradient of its own."""
+    """Return `torch.nn.functional.linear`, accumulated in float32, with no gradient."""
     if weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"cannot multiply {list(input.shape)} by a weight of {list(weight.shape)}")
     outputs, inputs = weight.shape
@@ -88,11 +91,12 @@ def _multiply(
 
 
 def tile_for(x: Float[Tensor, "*batch tokens inputs"], outputs: int) -> Tile:
+    """Return the tile for a matmul's shape, dtype and GPU."""
     if not x.is_cuda:
         return INTERPRETED
-    card: Any = torch.cuda.get_device_properties(x.device)
-    if x.dtype == torch.float32 or card.shared_memory_per_block_optin < ROOMY:
-        return MODEST
+    properties: Any = torch.cuda.get_device_properties(x.device)
+    if x.dtype == torch.float32 or properties.shared_memory_per_block_optin < LARGE_SHARED_BYTES:
+        return SMALL_TILE
     tokens = x.shape[-2]
     return next(tile for most, tile in TILES.items() if tokens <= most[0] and outputs <= most[1])
 
@@ -153,3 +157,38 @@ def _product(
     total = _whole_sums(x_rows, token < tokens, w_rows, inputs, DEPTH, WHOLE, GPU)
     place = token.to(tl.int64)[:, None] * outputs + output[None, :]
     tl.store(out_ptr + place, total, (token[:, None] < tokens) & (output[None, :] < outputs))
+
+
+def ready(*tensors: Tensor) -> list[Tensor]:
+    """Return the tensors with aligned, contiguous rows, so that one compiled kernel takes all.
+
+    Triton's interpreter is wrong in bfloat16, so on a CPU they are float32.
+    """
+    first = tensors[0]
+    if first.dtype not in DTYPES:
+        raise ValueError(f"the kernels take bfloat16, float16 or float32, not {first.dtype}")
+    if kinds := {(x.dtype, x.device) for x in tensors} - {(first.dtype, first.device)}:
+        raise ValueError(
+            f"one tensor is {first.dtype} on {first.device}, and another {kinds.pop()}"
+        )
+    if not first.is_cuda:
+        require_interpreter()
+        return [x.float().contiguous() for x in tensors]
+    if newer := gpu.too_old(first.device):
+        raise RuntimeError(f"the batch-invariant kernels need {newer}")
+    return [x if _aligned(x) else x.clone(memory_format=torch.contiguous_format) for x in tensors]
+
+
+def _aligned(x: Tensor) -> bool:
+    rows_aligned = x.is_contiguous() or not any(stride % 16 for stride in x.stride()[:-1])
+    return x.stride(-1) == 1 and rows_aligned and x.data_ptr() % 16 == 0
+
+
+@triton.jit
+def add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, GPU: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`. Tensor cores take the terms 16 at a time, in order, whatever the tile."""
+    if GPU:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    else:  # NumPy's product keeps no order, but in float64 that does not show
+        total += tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+    return total

@@ -1,6 +1,7 @@
 """ATen's reductions, rebuilt so that a result depends only on the values that it reduces.
 
-Each function has its operator's signature, and no gradient: autograd has already seen the call.
+Each replacement has its operator's signature, and no gradient: autograd has already seen the call.
+All stand on `row_sum` and `row_mean`, whose kernels are at the end.
 """
 
 import math
@@ -8,16 +9,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int64
+import triton
+import triton.language as tl
+from jaxtyping import Float, Float64, Int64
 from torch import Tensor
 
-from helpers.systems.batch_invariance.pointwise import pointwise
-from helpers.systems.batch_invariance.row_mean import row_mean
-from helpers.systems.batch_invariance.row_sum import row_sum
+from helpers.systems.batch_invariance.product import ready
 
 Axes = Sequence[int] | None
 Values = Float[Tensor, "..."]
 NO_REDUCTION, MEAN = 0, 1  # of a loss, as ATen numbers them
+SUM_BLOCK = 4096  # values that a program loads at once
+MEAN_BLOCK = 2048  # values that a program loads at once
 
 
 def total(
@@ -221,3 +224,124 @@ def _rescale(
     rstd = (mean(rows.square(), [-1], keepdim=True) + eps).rsqrt()
     out = (rows * rstd).view(shape)
     return out if weight is None else out * weight, rstd.view(*shape[:-axes], *[1] * axes)
+
+
+def pointwise(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Return a pointwise operator's result, independent of an element's place in the tensor.
+
+    PyTorch's CPU kernels take most of a tensor in SIMD vectors, and the remainder one by one. The
+    two round `silu`, `pow` and others differently. Strided inputs all take the scalar loop.
+    """
+    if any(isinstance(x, Tensor) and not x.is_cpu for x in args):
+        return operator(*args, **kwargs)
+    strided = [_strided_copy(x) if _can_be_vectorized(x) else x for x in args]
+    result = operator(*strided, **kwargs)
+    if args and result is strided[0] and result is not args[0]:  # it worked in place
+        return args[0].copy_(result)
+    return result
+
+
+def _can_be_vectorized(x: Any) -> bool:
+    if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested:
+        return False
+    return x.numel() > 1 and (x.is_floating_point() or x.is_complex())
+
+
+def _strided_copy(x: Tensor) -> Tensor:
+    strides = [2 * stride for stride in torch.empty_like(x).stride()]
+    return x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+def row_sum(x: Float[Tensor, "*rows width"]) -> Float64[Tensor, "*rows"]:
+    """Return `x.sum(-1)` in float64, with no gradient.
+
+    It sums in fixed point. Integers add exactly, so neither the order nor any zeros change a bit.
+    Each term is truncated 59 bits below the leading bit of its row's largest.
+    """
+    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    if not rows.numel():
+        return x.new_zeros(x.shape[:-1], dtype=torch.float64)
+    return (sum_in_triton if x.is_cuda else sum_in_pytorch)(rows).view(x.shape[:-1])
+
+
+def sum_in_pytorch(rows: Float[Tensor, "rows width"]) -> Float64[Tensor, " rows"]:
+    """Return the kernel's result without Triton, which a GPU process cannot run on a CPU tensor."""
+    rows = rows.double()
+    finite = rows.isfinite()
+    terms = rows.where(finite, 0.0)
+    exponent = (terms.abs().amax(1).view(torch.int64) >> 52).clamp(min=30)
+    unit = ((exponent - 29) << 52).view(torch.float64)
+    scaled = terms / unit[:, None]
+    high, low = scaled.long().sum(1), (scaled.frac() * 2.0**30).long().sum(1)
+    return (high.double() + low.double() * 2.0**-30) * unit + rows.where(~finite, 0.0).sum(1)
+
+
+def sum_in_triton(rows: Float[Tensor, "rows width"]) -> Float64[Tensor, " rows"]:
+    """Return the sums from one launch, with no temporary in float64."""
+    count, width = rows.shape
+    rows = rows.to(torch.promote_types(rows.dtype, torch.float32)).contiguous()
+    out = rows.new_empty(count, dtype=torch.float64)
+    block = min(max(triton.next_power_of_2(width), 16), SUM_BLOCK)
+    rows_each = SUM_BLOCK // block
+    with torch.cuda.device_of(rows):
+        grid = (triton.cdiv(count, rows_each),)
+        _sums[grid](rows, out, count, width, rows_each, block, num_warps=16)
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sums(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    x_rows = x_ptr + tl.minimum(row, count - 1)[:, None] * width
+    largest = tl.zeros((ROWS, BLOCK), x_ptr.dtype.element_ty)
+    not_finite = tl.zeros((ROWS, BLOCK), x_ptr.dtype.element_ty)  # 0, an infinity or NaN
+    for start in range(0, width, BLOCK):
+        column = (start + tl.arange(0, BLOCK))[None, :]
+        x = tl.load(x_rows + column, column < width, 0.0)
+        finite = tl.abs(x) < float("inf")
+        largest = tl.maximum(largest, tl.where(finite, tl.abs(x), 0.0))
+        not_finite += tl.where(finite, 0.0, x)
+
+    # Two powers of 2, built from their exponent bits. `scale` brings the largest term under 2**30.
+    exponent = tl.maximum(tl.max(largest, 1).to(tl.float64).to(tl.int64, bitcast=True) >> 52, 30)
+    scale = ((2046 + 29 - exponent) << 52).to(tl.float64, bitcast=True)
+    unit = ((exponent - 29) << 52).to(tl.float64, bitcast=True)
+    high, low = tl.zeros((ROWS, BLOCK), tl.int64), tl.zeros((ROWS, BLOCK), tl.int64)
+    for start in range(0, width, BLOCK):
+        column = (start + tl.arange(0, BLOCK))[None, :]
+        x = tl.load(x_rows + column, column < width, 0.0)
+        scaled = tl.where(tl.abs(x) < float("inf"), x, 0.0).to(tl.float64) * scale[:, None]
+        whole = scaled.to(tl.int32)
+        high += whole
+        low += ((scaled - whole.to(tl.float64)) * 2.0**30).to(tl.int32)
+    total = tl.sum(high, 1).to(tl.float64) + tl.sum(low, 1).to(tl.float64) * 2.0**-30
+    tl.store(out_ptr + row, total * unit + tl.sum(not_finite, 1).to(tl.float64), row < count)
+
+
+def row_mean(x: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows"]:
+    """Return `x.mean(-1)`, accumulated in float32 by one program a row, with no gradient."""
+    count, width = x.shape[:-1].numel(), x.shape[-1]
+    (rows,) = ready(x.reshape(count, width).contiguous())
+    out = rows.new_empty(count)
+    block = min(triton.next_power_of_2(max(width, 1)), MEAN_BLOCK)
+    if count:
+        with torch.cuda.device_of(rows):
+            _means[(count,)](rows, out, width, block, num_warps=4 if block > 256 else 1)
+    return out.to(x.dtype).view(x.shape[:-1])
+
+
+@triton.jit
+def _means(x_ptr: tl.tensor, out_ptr: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    totals = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, width, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        totals += tl.load(x_ptr + row * width + column, column < width, 0.0).to(tl.float32)
+    tl.store(out_ptr + row, tl.sum(totals) / width)

@@ -1,4 +1,4 @@
-"""A seeded Llama, and its steps as CUDA graphs with nothing in them but the model's own work."""
+"""A seeded Llama, and its prefill and decode steps as CUDA graphs that hold only its kernels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,16 +27,16 @@ LLAMA_TOY = {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
 }
-SPREAD = 4  # of the logits, so that a few tokens have most of the probability, as after training
+LOGIT_STD = 4  # so that a few tokens have most of the probability, as after training
 
 
 def seeded_llama(sizes: dict[str, int], device: str, dtype: torch.dtype, seed: int = 0) -> Any:
-    """transformers' own Llama with random weights. It has no token that ends a text."""
+    """Return transformers' Llama with random weights and no EOS token."""
     config = LlamaConfig.from_dict(sizes | {"eos_token_id": None, "max_position_embeddings": 4096})
     torch.manual_seed(seed)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
-    torch.nn.init.normal_(model.lm_head.weight, std=SPREAD / config.hidden_size**0.5)
+    torch.nn.init.normal_(model.lm_head.weight, std=LOGIT_STD / config.hidden_size**0.5)
     return model.eval()
 
 
@@ -58,7 +58,7 @@ class _FullLayer(DynamicLayer):
 
 
 def decode_step(model: Any, batch: int, context: int) -> Callable[[], Tensor]:
-    """The step that reads the last of `context` tokens, over a cache of random values."""
+    """Return the decode step for the last of `context` tokens, over a random KV cache."""
     config, ids = model.config, _ids(model, batch, 1)
     shape = 2, batch, config.num_key_value_heads, context, config.head_dim
     options = {"device": model.device, "dtype": model.dtype}
@@ -67,13 +67,13 @@ def decode_step(model: Any, batch: int, context: int) -> Callable[[], Tensor]:
 
 
 def prefill_step(model: Any, tokens: int) -> Callable[[], Tensor]:
-    """One request's pass, with logits for every token, as a trainer needs them."""
+    """Return one request's prefill, with logits for every token, as a trainer needs them."""
     ids = _ids(model, 1, tokens)
     return lambda: model(ids, use_cache=True).logits
 
 
 def captured(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """The step as a graph, with no mask, which lets PyTorch take its fastest attention.
+    """Return the step as a CUDA graph with no mask, so that PyTorch takes its fastest SDPA.
 
     During a capture transformers would build one, though these steps have nothing to hide.
     """

@@ -1,25 +1,34 @@
 """Switch an unmodified model over to the batch-invariant kernels, and refuse what they lack."""
 
-from collections.abc import Callable, Collection
-from contextlib import ExitStack, nullcontext
-from functools import cache
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any, Self
+from weakref import WeakSet
 
 import torch
+import triton
 from torch import Tensor
+from torch._C import DispatchKey
 from torch._ops import OpOverload
+from torch.nn.modules.module import register_module_forward_hook
 from torch.overrides import enable_reentrant_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
-from helpers.systems.batch_invariance import hooks, operators
-from helpers.systems.batch_invariance.eager_attention import SoftmaxTracker
+from helpers.systems.batch_invariance import operators
 from helpers.systems.batch_invariance.operators import REPLACED, aten
-from helpers.systems.batch_invariance.pointwise import pointwise
+from helpers.systems.batch_invariance.reductions import pointwise
 
 PARTS = ("product", "norm", "attention")
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+SDPA = aten.scaled_dot_product_attention.default
+# Autograd takes these apart before a dispatch mode sees them, and chooses the pieces by shape.
+KEPT_WHOLE = (SDPA, aten.einsum.default, aten.linalg_multi_dot.default, aten.chain_matmul.default)
+OUR_KERNELS = {"_attend", "_means", "_product", "_spans", "_sums"}
+SOFTMAX_OPS = {"aten::_softmax", "aten::exp"}  # the second, for a softmax that is written out
 
 
 def batch_invariant(parts: Collection[str] = PARTS) -> TorchDispatchMode:
@@ -71,13 +80,11 @@ class _Switch(TorchDispatchMode):
             return NotImplemented  # the subclass goes first, and we see the operators that it calls
         tensors = _tensors_in(*args, *kwargs.values())
         backend = "CUDA" if any(x.is_cuda for x in tensors) else "CPU"
-        stays_whole = operator is hooks.SDPA and "attention" in self.parts.union(
-            _active_parts() or ()
-        )
+        stays_whole = operator is SDPA and "attention" in self.parts.union(_active_parts() or ())
         if _is_composite(operator, backend) and not stays_whole:
             return self._decompose(operator, backend, args, kwargs)
         # Gradients stay PyTorch's, but checkpointing must recompute the forward pass as it was.
-        if hooks.in_backward() and not (torch.is_grad_enabled() or stays_whole):
+        if in_backward() and not (torch.is_grad_enabled() or stays_whole):
             return operator(*args, **kwargs)
         result = self._run(operator, tensors, args, kwargs)
         if "attention" in self.parts and _replacement(operator)[0] in (None, "norm"):
@@ -86,10 +93,10 @@ class _Switch(TorchDispatchMode):
 
     def _decompose(self, operator: OpOverload, backend: str, args: Args, kwargs: Kwargs) -> Any:
         """Run a composite operator's pieces in this mode. Inference mode hands them over whole."""
-        if operator in hooks.KEPT_WHOLE and operator is not hooks.SDPA and "product" in self.parts:
-            run = hooks.in_fixed_order
+        if operator in KEPT_WHOLE and operator is not SDPA and "product" in self.parts:
+            run = in_fixed_order
         else:
-            run = hooks.decompose
+            run = decompose
         # An operator without an autocast rule of its own leaves autocast on for its pieces.
         has_rule = _has_kernel(operator, f"Autocast{backend}")
         with nullcontext() if has_rule else enable_reentrant_dispatch(), self:
@@ -102,10 +109,10 @@ class _Switch(TorchDispatchMode):
             return operator(*args, **kwargs)
         part, ours = _replacement(operator)
         if part in self.parts and ours and all(map(_is_dense_and_real, tensors)):
-            if part == "product" and not hooks.in_backward():
+            if part == "product" and not in_backward():
                 self.tracker.check(*args[-2:])
             return _call_as(operator, ours, args, kwargs)
-        if (part and part not in self.parts) or hooks.in_backward():
+        if (part and part not in self.parts) or in_backward():
             return operator(*args, **kwargs)
         raise _refusal(str(operator))
 
@@ -114,9 +121,6 @@ def _active_parts() -> set[str] | None:
     """Return the parts that this thread's open contexts replace, or None outside any."""
     modes = [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, _Switch)]
     return {part for mode in modes for part in mode.parts} if modes else None
-
-
-_HOOKS = hooks.Hooks(_active_parts)
 
 
 def _refusal(name: str) -> NotImplementedError:
@@ -166,8 +170,8 @@ def _replacement(operator: OpOverload) -> tuple[str | None, Callable[..., Any] |
     if operators.name_of(operator) in operators.ATTENTION_BACKENDS:
         return "attention", None
     for part, replaced in REPLACED.items():
-        for theirs, ours in replaced.items():
-            if _signature(theirs) == _signature(operator):
+        for original, ours in replaced.items():
+            if _signature(original) == _signature(operator):
                 return part, ours
     return None, None
 
@@ -189,3 +193,164 @@ def _call_as(operator: OpOverload, ours: Callable[..., Any], args: Args, kwargs:
     for target, result in zip(targets, results, strict=True):
         (target.resize_(result.shape) if outs else target).copy_(result)
     return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+class Hooks:
+    """Process-wide hooks for what a dispatch mode does not see.
+
+    They are installed while any context is open, and act only in a thread for which `parts()` is
+    not None.
+    """
+
+    def __init__(self, parts: Callable[[], set[str] | None]) -> None:
+        self.parts = parts
+        self.lock, self.users, self.undo = threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Keep the hooks installed until the last of their users has left."""
+        with self.lock:
+            if not self.users:
+                self.undo = self._install()
+            self.users += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.users -= 1
+                if not self.users:
+                    self.undo.close()
+
+    def _install(self) -> ExitStack:
+        with ExitStack() as undo:
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            library = torch.library.Library("aten", "IMPL")
+            undo.callback(library._destroy)
+            for operator in KEPT_WHOLE:
+                for key in ("AutogradCPU", "AutogradCUDA"):
+                    library.impl(operator, partial(self._before_autograd, operator), key)
+            undo.enter_context(register_module_forward_hook(self._after_module, with_kwargs=True))
+            triton.knobs.runtime.launch_enter_hook.add(self._before_launch)
+            undo.callback(triton.knobs.runtime.launch_enter_hook.remove, self._before_launch)
+            return undo.pop_all()
+
+    def _before_autograd(self, operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        parts = self.parts() or set()
+        if operator is SDPA and "attention" in parts:
+            return _Attention.apply(args[3:], kwargs, *args[:3])
+        if operator is not SDPA and "product" in parts:
+            return in_fixed_order(operator, *args, **kwargs)
+        return decompose(operator, *args, **kwargs)
+
+    def _after_module(self, module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if "rope_type" in vars(module) and self.parts() is not None:
+            _check_rope(module, *args, **kwargs)
+
+    def _before_launch(self, metadata: Any) -> None:
+        name = metadata.get()["name"]
+        if name not in OUR_KERNELS and self.parts() is not None and not in_backward():
+            raise NotImplementedError(
+                f"the Triton kernel {name} is not known to be batch-invariant"
+            )
+
+
+def in_backward() -> bool:
+    """Return whether autograd's engine made the current call."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def decompose(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Run a composite operator as the operators that eager PyTorch builds it from."""
+    return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def in_fixed_order(operator: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
+    """Run a chain of matmuls from left to right, and not in the cheapest order for its shapes."""
+    if operator is aten.einsum.default:
+        return decompose(operator, *args)  # without opt_einsum's `path`
+    out, *factors = args[0]
+    for factor in factors:
+        out = out @ factor
+    return out
+
+
+class _Attention(torch.autograd.Function):
+    """Hand the whole call to the dispatch mode. The backward pass differentiates PyTorch's."""
+
+    @staticmethod
+    def forward(ctx: Any, options: tuple[Any, ...], keywords: Any, *qkv: Tensor) -> Tensor:
+        ctx.options, ctx.keywords = options[1:], keywords
+        ctx.save_for_backward(*qkv, options[0] if options else None)
+        with torch._C._AutoDispatchBelowAutograd():
+            return SDPA(*qkv, *options, **keywords)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        *qkv, mask = ctx.saved_tensors
+        leaves = [x.detach().requires_grad_() for x in qkv]
+        with torch.enable_grad():
+            out = decompose(SDPA, *leaves, mask, *ctx.options, **ctx.keywords)
+        return None, None, *torch.autograd.grad(out, leaves, grad_output)
+
+
+def _check_rope(
+    rope: Any, x: Any = None, position_ids: Any = None, layer_type: Any = None, *_: Any, **__: Any
+) -> None:
+    """Refuse positions at which a transformers RoPE rescales itself for the longest request."""
+    settings = getattr(getattr(rope, "config", None), "rope_parameters", None) or {}
+    settings = settings.get(layer_type, settings)
+    kind = settings.get("rope_type", "default")
+    if "dynamic" in kind:  # at the full length, it keeps the scale of an earlier, longer call
+        longest = rope.config.max_position_embeddings - 1
+    elif kind == "longrope" or (kind != "default" and "long_mscale" in settings):
+        longest = settings["original_max_position_embeddings"]
+    else:
+        return
+    if position_ids is None or position_ids.max() >= longest:
+        raise NotImplementedError(
+            f"past {longest} tokens, {kind} RoPE depends on the longest request in the call, so "
+            "it cannot be batch-invariant"
+        )
+
+
+class SoftmaxTracker:
+    """Recognizes attention that is written as a softmax and a matmul.
+
+    Each of the two is batch-invariant. But the matmul then reduces over keys, and padding or a
+    packed neighbour moves the keys within its reduction order. So this remembers which storages
+    hold a softmax, through casts, copies and masking.
+    """
+
+    def __init__(self) -> None:
+        self.softmaxes: WeakSet[torch.UntypedStorage] = WeakSet()
+        self.weights: WeakSet[torch.UntypedStorage] = WeakSet()
+
+    def follow(self, operator: OpOverload, inputs: list[Tensor], result: Any) -> None:
+        """Take note of a call that is not a matmul."""
+        if not isinstance(result, Tensor) or result.layout != torch.strided:
+            return
+        carry = (_holds(self.softmaxes, x) and x.numel() == result.numel() for x in inputs)
+        if operators.name_of(operator) in SOFTMAX_OPS or (self.softmaxes and any(carry)):
+            self.softmaxes.add(result.untyped_storage())
+        elif (operator.is_view or operator is aten._to_copy.default) and self._is_weight(inputs[0]):
+            self.weights.add(result.untyped_storage())
+
+    def check(self, left: Tensor, right: Tensor) -> None:
+        """Refuse a matmul of a softmax with anything but a layer's weight."""
+        has_softmax = _holds(self.softmaxes, left) or _holds(self.softmaxes, right)
+        if has_softmax and not (self._is_weight(left) or self._is_weight(right)):
+            raise NotImplementedError(
+                "attention written as a softmax and a matmul is not batch-invariant; call "
+                "scaled_dot_product_attention, or load the model with attn_implementation='sdpa'"
+            )
+
+    def _is_weight(self, x: Tensor) -> bool:
+        return isinstance(x, torch.nn.Parameter) or _holds(self.weights, x)
+
+
+def _holds(storages: WeakSet[torch.UntypedStorage], x: Tensor) -> bool:
+    return x.layout == torch.strided and x.untyped_storage() in storages
+
+
+_HOOKS = Hooks(_active_parts)

@@ -34,7 +34,7 @@ class AttentionOracle:
     def run(
         self, hidden: Float32[Tensor, "tokens hidden"], positions: Int[Tensor, " tokens"]
     ) -> tuple[Float32[Tensor, "tokens heads dim"], Float32[Tensor, "tokens hidden"]]:
-        """The whole layer: what enters its output projection, and what comes out."""
+        """Run the whole layer, and return its output projection's input and output."""
         attend, results = modeling.eager_attention_forward, []
 
         def watched(*arguments: Any, **options: Any) -> Any:
@@ -51,7 +51,7 @@ class AttentionOracle:
     def project(
         self, o: Float[Tensor, "tokens heads dim"], positions: Int[Tensor, " tokens"]
     ) -> Float32[Tensor, "tokens hidden"]:
-        """The layer's output when attention itself is made to return `o`."""
+        """Return the layer's output when attention itself is patched to return `o`."""
         hidden = o.new_zeros(len(o), self.config.hidden_size, dtype=torch.float32)
         with mock.patch.object(modeling, "eager_attention_forward") as attend:
             attend.return_value = o[None].float(), None
@@ -61,7 +61,7 @@ class AttentionOracle:
         return {kind: self.rotary(like, positions[None], kind) for kind in ("main", "compress")}
 
     def _mask(self, hidden: Float32[Tensor, "tokens hidden"]) -> Tensor | dict[str, Tensor]:
-        """The sliding window. Since 5.26 the layer also takes its compressor's mask, by name."""
+        """Return the sliding window's mask, and from transformers 5.26 on the compressor's too."""
         index = torch.arange(len(hidden), device=hidden.device)
         age = index[:, None] - index
         window = torch.where((age >= 0) & (age < self.config.sliding_window), 0.0, -torch.inf)

@@ -15,7 +15,7 @@ FP8 = torch.float8_e4m3fn
 def quantise(
     values: Float[Tensor, "rows columns"], height: int = 1
 ) -> tuple[Float[Tensor, "rows columns"], Float32[Tensor, "down across"]]:
-    """FP8 values, and the scale that multiplies each block of `height` rows and 128 columns."""
+    """Return FP8 values, and the scale of each block of `height` rows and 128 columns."""
     rows, columns = values.shape
     padded = F.pad(values.float(), (0, -columns % BLOCK, 0, -rows % height))
     blocks = rearrange(padded, "(down h) (across w) -> down h across w", h=height, w=BLOCK)
@@ -25,7 +25,7 @@ def quantise(
 
 
 def has_block_fp8(device: torch.device) -> bool:
-    """torch offers block-wise FP8 products on Hopper only, through cuBLASLt 12.9 or later."""
+    """Return whether torch has block-wise FP8 matmuls: on Hopper, with cuBLASLt 12.9 or later."""
     hopper = device.type == "cuda" and gpu.is_hopper(device)
     return hopper and tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
 
@@ -36,11 +36,11 @@ def block_matmul(
     weight: Float[Tensor, "rows columns"],
     weight_scales: Float32[Tensor, "down across"],
 ) -> BFloat16[Tensor, "tokens rows"]:
-    """`x @ weight.T` on FP8 tensor cores. Without those it is emulated in float32."""
+    """Return `x @ weight.T` from FP8 tensor cores, or else emulated in float32."""
     (tokens, columns), rows = x.shape, len(weight)
     if not has_block_fp8(x.device):
         if weight.dtype != FP8:
-            raise RuntimeError(f"the emulated FP8 product needs an FP8 weight, not {weight.dtype}")
+            raise RuntimeError(f"the emulated FP8 matmul needs an FP8 weight, not {weight.dtype}")
         a = x.float() * x_scales.repeat_interleave(BLOCK, 1)[:, :columns]
         tiles = weight_scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
         return (a @ (weight.float() * tiles[:rows, :columns]).T).bfloat16()
@@ -66,7 +66,7 @@ def grouped_matmul(
 
 
 def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
-    """The matrix with zeros added, up to multiples of `rows` and `columns`."""
+    """Return the matrix padded with zeros to multiples of `rows` and `columns`."""
     height, width = matrix.shape
     if height % rows == width % columns == 0:
         return matrix.contiguous()

@@ -1,4 +1,4 @@
-"""PyTorch's own four-bit product, as a rival to time. Its codes are evenly spaced integers."""
+"""PyTorch's own INT4 weight-only matmul, as a baseline to time."""
 
 from dataclasses import dataclass
 
@@ -17,14 +17,14 @@ class Int4:
     scales_and_offsets: BFloat16[Tensor, "groups rows 2"]
 
     def matmul(self, x: BFloat16[Tensor, "tokens columns"]) -> BFloat16[Tensor, "tokens rows"]:
-        """`x @ weight.T`"""
+        """Return `x @ weight.T`."""
         on_cpu = x.device.type == "cpu"
-        product = torch._weight_int4pack_mm_for_cpu if on_cpu else torch._weight_int4pack_mm
-        return product(x, self.packed, GROUP, self.scales_and_offsets)
+        kernel = torch._weight_int4pack_mm_for_cpu if on_cpu else torch._weight_int4pack_mm
+        return kernel(x, self.packed, GROUP, self.scales_and_offsets)
 
 
 def to_int4(weight: Float[Tensor, "rows columns"]) -> Int4:
-    """Spread the 16 codes over the range of each group."""
+    """Quantise a weight, with the 16 codes spread evenly over each group's range."""
     if weight.ndim != 2 or weight.shape[0] % 16 or weight.shape[1] % 128:
         raise ValueError(f"the kernel takes whole tiles of 16 x 128, not {list(weight.shape)}")
     groups = weight.float().unflatten(1, (-1, GROUP))

@@ -21,7 +21,7 @@ from helpers.runtime.errors import InputError
 from helpers.systems.deepseek_v4 import fp8
 from helpers.systems.deepseek_v4.w4a16 import nvfp4_matmul
 
-Product = Callable[[Tensor], Tensor]
+Matmul = Callable[[Tensor], Tensor]
 KEYS = {"wo_a": r"attn\.wo_a|self_attn\.o_a_proj", "wo_b": r"attn\.wo_b|self_attn\.o_b_proj"}
 
 
@@ -30,10 +30,10 @@ def inverse_rope(
     positions: Int[Tensor, " tokens"],
     frequencies: Float32[Tensor, " pairs"],
 ) -> Float[Tensor, "tokens heads dim"]:
-    """Turn each pair of a head's last channels back by position x frequency."""
-    kept, turned = o.tensor_split([-2 * len(frequencies)], dim=-1)
+    """Rotate each pair of a head's last channels back by position x frequency."""
+    kept, rotated = o.tensor_split([-2 * len(frequencies)], dim=-1)
     angles = positions[:, None, None].float() * frequencies  # float32, as on the way in
-    x, y = turned[..., 0::2], turned[..., 1::2]
+    x, y = rotated[..., 0::2], rotated[..., 1::2]
     back = [x * angles.cos() + y * angles.sin(), y * angles.cos() - x * angles.sin()]
     return torch.cat([kept, torch.stack(back, dim=-1).flatten(-2).to(o.dtype)], dim=-1)
 
@@ -46,8 +46,8 @@ def grouped_product(
     return einsum(x, by_group, "t g column, g row column -> t g row").flatten(1)
 
 
-def choose_wo_a(stored: Stored, groups: int, device: str) -> Product:
-    """FP8 if the weight really is FP8 in whole tiles. Otherwise, whatever it is, BF16."""
+def choose_wo_a(stored: Stored, groups: int, device: str) -> Matmul:
+    """Return an FP8 matmul if the weight really is FP8 in whole tiles, and otherwise a BF16 one."""
     weight = stored.parts["weight"]
     tiled = weight.dtype == "F8_E4M3" and weight.shape[0] % (groups * 128) == 0
     if stored.format == "fp8-block" and stored.block == (128, 128) and tiled:
@@ -56,8 +56,8 @@ def choose_wo_a(stored: Stored, groups: int, device: str) -> Product:
     return partial(grouped_product, weight=decoded(stored).to(device, torch.bfloat16))
 
 
-def choose_wo_b(stored: Stored, device: str) -> Product:
-    """An NVFP4 weight stays packed. Any other is decoded once."""
+def choose_wo_b(stored: Stored, device: str) -> Matmul:
+    """Return a matmul that keeps an NVFP4 weight packed. Any other is dequantised once."""
     if stored.format == "nvfp4":
         return partial(nvfp4_matmul, weight=as_nvfp4(stored).to(device))
     return partial(F.linear, weight=decoded(stored).to(device, torch.bfloat16))
@@ -69,11 +69,12 @@ class OutputProjection:
 
     frequencies: Float32[Tensor, " pairs"]
     groups: int
-    wo_a: Product
-    wo_b: Product
+    wo_a: Matmul
+    wo_b: Matmul
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, layer: int, device: str) -> Self:
+        """Read one layer's weights and RoPE frequencies from a checkpoint."""
         config = read_config(checkpoint)
         wo_a, wo_b = (find_module(checkpoint, module_name(checkpoint, layer, key)) for key in KEYS)
         return cls(
@@ -84,9 +85,9 @@ class OutputProjection:
         )
 
     def middle(self, o: Tensor, positions: Tensor) -> BFloat16[Tensor, "tokens groups*rank"]:
-        """Everything before `wo_b`."""
-        unturned = inverse_rope(o, positions, self.frequencies)
-        return self.wo_a(unturned.flatten(1).unflatten(1, (self.groups, -1)))
+        """Return the input of `wo_b`."""
+        unrotated = inverse_rope(o, positions, self.frequencies)
+        return self.wo_a(unrotated.flatten(1).unflatten(1, (self.groups, -1)))
 
     def __call__(
         self, o: BFloat16[Tensor, "tokens heads dim"], positions: Int[Tensor, " tokens"]
@@ -95,7 +96,7 @@ class OutputProjection:
 
 
 def rope_frequencies(config: Any, layer: int) -> Float32[Tensor, " pairs"]:
-    """The table that turned this layer's keys. Compressed layers have one of their own."""
+    """Return the frequencies that rotated this layer's keys. Compressed layers have their own."""
     if not 0 <= layer < len(config.layer_types):
         raise InputError(f"the config has layers 0 to {len(config.layer_types) - 1}, not {layer}")
     table = "main" if config.layer_types[layer] == "sliding_attention" else "compress"
@@ -103,6 +104,7 @@ def rope_frequencies(config: Any, layer: int) -> Float32[Tensor, " pairs"]:
 
 
 def read_config(checkpoint: Checkpoint) -> DeepseekV4Config:
+    """Return a checkpoint's config, without its quantisation settings."""
     if checkpoint.config.get("model_type") != "deepseek_v4":
         raise InputError(f"{checkpoint.folder}: config.json is missing, or is not DeepSeek-V4's")
     settings = {k: v for k, v in checkpoint.config.items() if k != "quantization_config"}
@@ -110,7 +112,7 @@ def read_config(checkpoint: Checkpoint) -> DeepseekV4Config:
 
 
 def module_name(checkpoint: Checkpoint, layer: int, key: str) -> str:
-    """The name of a layer's `wo_a` or `wo_b`, under DeepSeek's naming or transformers'."""
+    """Return the name of a layer's `wo_a` or `wo_b`, in DeepSeek's naming or transformers'."""
     pattern = re.compile(rf"(model\.)?layers\.{layer}\.({KEYS[key]})\.")
     for name in group_by_module(filter(pattern.match, checkpoint)):
         return name

@@ -1,11 +1,15 @@
-"""A matrix product of BF16 activations and NVFP4 weights that are never unpacked to memory.
+"""A W4A16 matmul: BF16 activations times NVFP4 weights that are never dequantised to memory.
 
-This file launches the kernels. `w4a16_kernels` says how they work, and `w4a16_tiles` sizes them.
+This file chooses the tiles and launches the kernels, which `w4a16_kernels` explains. The choice
+comes from a cost model and not from autotuning, which could choose differently in another process,
+and so change the reduction order.
 """
 
 import math
-from functools import lru_cache
-from typing import Any
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from math import ceil
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,24 +22,111 @@ from helpers.performance.launcher import ALIGNMENT, Launcher
 from helpers.runtime import gpu
 from helpers.runtime.interpreter import require_interpreter
 from helpers.systems.deepseek_v4 import w4a16_kernels as kernels
-from helpers.systems.deepseek_v4.w4a16_tiles import (
-    TILES,
-    WIDE_TILE_BYTES,
-    WIDE_TILES,
-    Product,
-    Tile,
-    best_parts,
+
+DEPTH = 256  # columns in one step of the loop
+MAX_SPLITS = 16
+START_AND_STORE = 128  # what a program costs outside its loop, as so many columns
+PARTIAL_SUM = 0.0035  # nanoseconds to write one and read it again
+LAUNCHES = 2000  # nanoseconds that each part takes, whatever its size
+
+
+class Tile(NamedTuple):
+    """A program's tokens and weight rows, its warps, and how many fit on one SM."""
+
+    tokens: int
+    rows: int
+    warps: int
+    resident: int
+    depth: int = DEPTH
+    stages: int = 3  # steps that are on their way from memory at once
+    regrouped: bool = False  # a kernel of its own sorts the activations first
+    pace: float = 1.0  # nanoseconds of a busy SM for one column
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The tokens as a power of two and the rest, which is another or 0."""
+        first = 2 ** (self.tokens.bit_length() - 1)
+        return first, self.tokens - first
+
+
+class Problem(NamedTuple):
+    """The sizes of a matmul, and the number of SMs that share it."""
+
+    tokens: int
+    rows: int
+    columns: int
+    sms: int
+
+
+# The paces and the costs above are fitted to Hopper GPUs' times, at three shapes of the weight.
+TILES = (
+    Tile(8, 64, 2, 6, pace=1.0),
+    Tile(16, 128, 4, 2, pace=3.2),
+    Tile(32, 128, 4, 2, regrouped=True, pace=3.5),
+    Tile(64, 64, 4, 3, depth=128, regrouped=True, pace=2.3),
+    Tile(128, 64, 4, 2, depth=128, regrouped=True, pace=3.4),
 )
+# For data-centre GPUs. RTX 30, 40 and 50 GPUs give a program only 99 KiB of shared memory.
+WIDE_TILES = (
+    Tile(160, 64, 4, 1, depth=128, regrouped=True, pace=5.5),
+    Tile(160, 128, 8, 1, depth=128, regrouped=True, pace=9.2),
+    Tile(256, 128, 8, 1, depth=128, regrouped=True, pace=10.8),
+)
+WIDE_TILE_BYTES = 160 * 1024
+
+
+class Part(NamedTuple):
+    """Some of the tokens, how they are multiplied, and how long that should take."""
+
+    nanoseconds: float
+    tokens: int
+    tile: Tile
+    splits: int
+
+
+def best_parts(problem: Problem, tiles: Sequence[Tile]) -> list[Part]:
+    """Return the fastest plan: one tile for all tokens, or large tiles and then a smaller one.
+
+    A tile costs the same full or empty, so with one size 257 tokens would take as long as 384.
+    """
+    rest = problem.tokens % max(tile.tokens for tile in tiles)
+    ways = [
+        [_best_part(problem._replace(tokens=count), tiles) for count in counts if count]
+        for counts in ([problem.tokens], [problem.tokens - rest, rest])
+    ]
+    return min(ways, key=lambda parts: sum(part.nanoseconds for part in parts))
+
+
+def _best_part(problem: Problem, tiles: Sequence[Tile]) -> Part:
+    choices = ((tile, best_splits(problem, tile)) for tile in tiles)
+    return min(Part(nanoseconds(problem, *choice), problem.tokens, *choice) for choice in choices)
+
+
+def best_splits(problem: Problem, tile: Tile) -> int:
+    """Return the split-K count that best fills the GPU's last wave of programs."""
+    most = min(ceil(problem.columns / tile.depth), MAX_SPLITS)
+    return min(range(1, most + 1), key=partial(nanoseconds, problem, tile))
+
+
+def nanoseconds(problem: Problem, tile: Tile, splits: int) -> float:
+    """Estimate the time. A partly empty wave of programs takes as long as a full one."""
+    tokens, rows, columns, sms = problem
+    programs = ceil(tokens / tile.tokens) * ceil(rows / tile.rows) * splits
+    per_sm = ceil(programs / (sms * tile.resident)) * tile.resident
+    length = ceil(columns / (tile.depth * splits)) * tile.depth + START_AND_STORE
+    adding = PARTIAL_SUM * programs * tile.tokens * tile.rows if splits > 1 else 0
+    return LAUNCHES + per_sm * length * tile.pace + adding
 
 
 def nvfp4_matmul(
     x: BFloat16[Tensor, "*tokens columns"], weight: NVFP4
 ) -> BFloat16[Tensor, "*tokens rows"]:
-    """`x @ weight.T`, summed in float32. The gradient of `x` dequantises the weight, so it is slow.
+    """Return `x @ weight.T`, accumulated in float32.
 
-    The same call gives the same bits, but another number of tokens may cut the sum differently.
-    On a CPU it runs under Triton's interpreter, and also takes float32. Under `torch.compile` it is
-    the custom operator `casebook::nvfp4_matmul`.
+    The same call is bitwise reproducible, but another number of tokens may get another split-K. The
+    gradient of `x` dequantises the weight, so it is slow. On a CPU it runs under Triton's
+    interpreter, and also takes float32. Under `torch.compile` it is the custom operator
+    `casebook::nvfp4_matmul`.
     """
     if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()):
         return _operator(x, weight.codes, weight.scales, weight.global_scale)
@@ -46,21 +137,21 @@ def _multiply(x: Tensor, weight: NVFP4) -> Tensor:
     device = x.device
     if not device == weight.codes.device == weight.scales.device == weight.global_scale.device:
         raise ValueError(f"x is on {device}, but the weight is not; use weight.to(x.device)")
-    on_card = x.is_cuda
-    plans, result_shape = _plans_for(x.shape, x.dtype, weight.shape, device, on_card)
+    on_gpu = x.is_cuda
+    plans, result_shape = _plans_for(x.shape, x.dtype, weight.shape, device, on_gpu)
     if not plans:
         return x.new_zeros(result_shape)
     # The interpreter is wrong in bfloat16.
-    given = x.contiguous() if on_card else x.float().contiguous()
-    out = given.new_empty(*result_shape)
+    dense = x.contiguous() if on_gpu else x.float().contiguous()
+    out = dense.new_empty(*result_shape)
     if len(plans) == 1:
-        plans[0](given, weight, out)
+        plans[0](dense, weight, out)
     else:
         counts = [plan.tokens for plan in plans]
-        xs, outs = (t.flatten(0, -2).split(counts) for t in (given, out))
-        for plan, some, theirs in zip(plans, xs, outs, strict=True):
-            plan(some, weight, theirs)
-    return out if on_card else out.to(x.dtype)
+        xs, outs = (t.flatten(0, -2).split(counts) for t in (dense, out))
+        for plan, part_x, part_out in zip(plans, xs, outs, strict=True):
+            plan(part_x, weight, part_out)
+    return out if on_gpu else out.to(x.dtype)
 
 
 # Only compiled code and autograd go through the operator: a plain call would pay for its dispatch.
@@ -94,21 +185,21 @@ class Plan:
         tokens: int,
         weight_shape: tuple[int, int],
         tile: Tile,
-        pieces: int,
-        on_card: bool,
+        splits: int,
+        on_gpu: bool,
         hopper: bool,
     ) -> None:
         rows, columns = weight_shape
         across, down = triton.cdiv(rows, tile.rows), triton.cdiv(tokens, tile.tokens)
         steps, size = triton.cdiv(columns, tile.depth), tokens * rows
-        self.tokens, self.partial_sums = tokens, pieces * size
+        self.tokens, self.partial_sums = tokens, splits * size
         self.padded_shape = down * tile.tokens, steps * tile.depth
         self.blocks = [[n, tile.depth] for n in tile.counts if n and hopper and tile.regrouped]
         # The hardware copies only rows that begin at an aligned address.
         aligned = columns // 2 % ALIGNMENT == 0
         self.word_block = [tile.rows, tile.depth // 4] if self.blocks and aligned else None
         x_size = math.prod(self.padded_shape) if tile.regrouped else tokens * columns
-        if max(x_size, rows * columns // 2, pieces * size) >= 2**31:
+        if max(x_size, rows * columns // 2, splits * size) >= 2**31:
             raise ValueError(
                 "the kernel's offsets are 32-bit: each tensor must have under 2**31 values"
             )
@@ -119,16 +210,16 @@ class Plan:
         self.regroup = self.add_up = None
         if tile.regrouped:
             # The interpreter's time goes by the number of programs.
-            each = 8 if on_card else math.gcd(*tile.counts)
+            each = 8 if on_gpu else math.gcd(*tile.counts)
             grid = down * tile.tokens // each, steps
             self.regroup = launcher(kernels.regroup, grid, tokens, columns, each, tile.depth)
         self.multiply = launcher(
-            *(kernels.partial_sums, (pieces * across, down), tokens, pieces, rows, columns),
-            *(*tile.counts, tile.rows, tile.depth, tile.stages, tile.regrouped, on_card),
+            *(kernels.partial_sums, (splits * across, down), tokens, splits, rows, columns),
+            *(*tile.counts, tile.rows, tile.depth, tile.stages, tile.regrouped, on_gpu),
             num_warps=tile.warps,
         )
-        if pieces > 1:
-            self.add_up = launcher(kernels.add_up, (triton.cdiv(size, 512),), size, pieces, 512)
+        if splits > 1:
+            self.add_up = launcher(kernels.add_up, (triton.cdiv(size, 512),), size, splits, 512)
 
     def __call__(self, x: Tensor, weight: NVFP4, out: Tensor) -> None:
         """Fill `out`. It and `x` are contiguous."""
@@ -143,9 +234,9 @@ class Plan:
 
     def _sources(self, x: Tensor) -> list[Any]:
         if self.regroup:
-            given, x = x, x.new_empty(*self.padded_shape)
-            if not self.regroup.again(given, x):
-                self.regroup(given, x)
+            unsorted, x = x, x.new_empty(*self.padded_shape)
+            if not self.regroup.again(unsorted, x):
+                self.regroup(unsorted, x)
         described = [TensorDescriptor.from_tensor(x, block) for block in self.blocks]
         return [*described, x, x][:2]
 
@@ -162,27 +253,27 @@ def _plans_for(
     dtype: torch.dtype,
     weight_shape: tuple[int, int],
     device: torch.device,
-    on_card: bool,
+    on_gpu: bool,
 ) -> tuple[list[Plan], tuple[int, ...]]:
     rows, columns = weight_shape
     if not shape or shape[-1] != columns:
         raise ValueError(f"x is {list(shape)}, but the weight has {columns} columns")
-    if dtype != torch.bfloat16 and (on_card or dtype != torch.float32):
+    if dtype != torch.bfloat16 and (on_gpu or dtype != torch.float32):
         raise ValueError(f"x must be bfloat16, not {dtype}")
-    if not on_card:
+    if not on_gpu:
         require_interpreter()
-    cores, tiles = _resources(device) if on_card else (2, TILES + WIDE_TILES)
-    product = Product(math.prod(shape[:-1]), rows, columns, cores)
-    parts = best_parts(product, tiles) if all(product) else []
-    hopper = on_card and gpu.is_hopper(device)
-    plans = [Plan(p.tokens, weight_shape, p.tile, p.pieces, on_card, hopper) for p in parts]
+    sms, tiles = _resources(device) if on_gpu else (2, TILES + WIDE_TILES)
+    problem = Problem(math.prod(shape[:-1]), rows, columns, sms)
+    parts = best_parts(problem, tiles) if all(problem) else []
+    hopper = on_gpu and gpu.is_hopper(device)
+    plans = [Plan(p.tokens, weight_shape, p.tile, p.splits, on_gpu, hopper) for p in parts]
     return plans, (*shape[:-1], rows)
 
 
 def _resources(device: torch.device) -> tuple[int, tuple[Tile, ...]]:
-    """A card's multiprocessors, and the tiles that fit in its shared memory."""
+    """Return a GPU's number of SMs, and the tiles that fit in its shared memory."""
     if newer := gpu.too_old(device):
         raise RuntimeError(f"nvfp4_matmul needs {newer}")
-    card: Any = torch.cuda.get_device_properties(device)
-    roomy = card.shared_memory_per_block_optin >= WIDE_TILE_BYTES
-    return card.multi_processor_count, TILES + WIDE_TILES if roomy else TILES
+    properties: Any = torch.cuda.get_device_properties(device)
+    fits_wide_tiles = properties.shared_memory_per_block_optin >= WIDE_TILE_BYTES
+    return properties.multi_processor_count, TILES + WIDE_TILES if fits_wide_tiles else TILES

@@ -1,12 +1,12 @@
 """The Triton kernels of `nvfp4_matmul`.
 
-With few tokens, a product is bound by reading the weights, so fewer bytes mean less time, provided
-that decoding keeps up. Three things make it do so:
+With few tokens, a matmul is memory-bound on the weights, so fewer bytes mean less time, provided
+that dequantising keeps up. Three things make it do so:
 
-- The weights are the product's left operand, which tensor cores take straight from registers.
+- The weights are the matmul's left operand, which tensor cores take straight from registers.
 - A 16-bit word holds four codes. Taking code j of every word gives a tile in the words' own layout,
   which meets every fourth activation. So no weight moves between threads.
-- Decoding is a few integer instructions on two words at once, with no table.
+- Dequantising is a few integer instructions on two words at once, with no table.
 
 It is the activations that must be sorted into fours. Either each program sorts its own, or
 `regroup` sorts them once, and tensor cores read them as they arrive. Since `regroup` can give them

@@ -10,11 +10,12 @@ from helpers.checkpoints.fp4 import NVFP4, encode
 
 
 def has_fp4_units() -> bool:
+    """Return whether the GPU has FP4 tensor cores."""
     return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 10
 
 
 def swizzle(scales: Shaped[Tensor, "rows blocks"]) -> Shaped[Tensor, " padded"]:
-    """Block scales in the order that Blackwell reads: 128 x 4 tiles, their rows 32 apart."""
+    """Return block scales in Blackwell's layout: 128 x 4 tiles, their rows 32 apart."""
     rows, blocks = scales.shape
     padded = F.pad(scales.view(torch.uint8), (0, -blocks % 4, 0, -rows % 128))
     order = "(down quarter row) (across block) -> (down across row quarter block)"
@@ -24,7 +25,7 @@ def swizzle(scales: Shaped[Tensor, "rows blocks"]) -> Shaped[Tensor, " padded"]:
 def w4a4_matmul(
     x: Float[Tensor, "tokens columns"], weight: NVFP4, input_scale: Float32[Tensor, ""]
 ) -> BFloat16[Tensor, "tokens rows"]:
-    """`x @ weight.T` on FP4 tensor cores. `input_scale` is the calibrated global scale of `x`."""
+    """Return `x @ weight.T` from FP4 tensor cores. `input_scale` is the global scale of `x`."""
     if not has_fp4_units():
         raise RuntimeError("W4A4 needs a Blackwell GPU; use nvfp4_matmul or w4a4_emulated")
     a = encode(x, input_scale)
@@ -46,5 +47,5 @@ def w4a4_matmul(
 def w4a4_emulated(
     x: Float[Tensor, "tokens columns"], weight: NVFP4, input_scale: Float32[Tensor, ""]
 ) -> BFloat16[Tensor, "tokens rows"]:
-    """The numbers that `w4a4_matmul` should give, up to the order of a float32 sum."""
+    """Return what `w4a4_matmul` should, up to the reduction order in float32."""
     return (encode(x, input_scale).decode() @ weight.decode().T).bfloat16()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def mask(length: int, step: int) -> Bool[Tensor, "length (step+1)*length"]:
-    """Who sees whom: the first step's keys causally, and one's own position in each later step."""
+    """Return the mask: the first step's keys causally, and one's own position in later steps."""
     first = torch.ones(length, length, dtype=torch.bool).tril()
     return torch.cat([first, *[torch.eye(length, dtype=torch.bool)] * step], dim=1)
 
@@ -21,7 +21,7 @@ def unroll(
     lengths: Int[Tensor, " batch"],
     frequencies: Float[Tensor, " pairs"],
 ) -> list[Float[Tensor, "batch length hidden"]]:
-    """Each step's output, in the weights' dtype. Rows from `lengths - step` on are zero.
+    """Return each step's output, in the weights' dtype. Rows from `lengths - step` on are zero.
 
     Step `s` predicts `s` tokens further ahead, so its positions are shifted by `s`, and that many
     rows at the end of each sequence have nothing to predict.
@@ -36,13 +36,13 @@ def unroll(
             for name in "qkv"
         )
         angles = (index + step)[:, None] * frequencies.to(x)
-        keys.append(_turned(k, angles))
+        keys.append(_rotated(k, angles))
         values.append(v)
         k, v = (
             torch.cat(t, dim=2).repeat_interleave(q.shape[1] // k.shape[1], 1)
             for t in (keys, values)
         )
-        scores = _turned(q, angles) @ k.mT / math.sqrt(q.shape[-1])
+        scores = _rotated(q, angles) @ k.mT / math.sqrt(q.shape[-1])
         scores = scores.masked_fill(~mask(len(index), step).to(x.device), -math.inf)
         mixed = rearrange(scores.softmax(dim=-1) @ v, "b h t d -> b t (h d)")
         live = index < lengths[:, None] - step
@@ -50,7 +50,7 @@ def unroll(
     return outputs
 
 
-def _turned(x: Float[Tensor, "... length dim"], angles: Float[Tensor, "length pairs"]) -> Tensor:
-    """RoPE: channels i and i + dim/2 are one complex number, turned through its angle."""
+def _rotated(x: Float[Tensor, "... length dim"], angles: Float[Tensor, "length pairs"]) -> Tensor:
+    """Apply RoPE: channels i and i + dim/2 are one complex number, rotated by its angle."""
     z = torch.complex(*x.chunk(2, dim=-1)) * torch.polar(torch.ones_like(angles), angles)
     return torch.cat([z.real, z.imag], dim=-1)

@@ -40,9 +40,9 @@ def merge_where(
     lse: Tensor,
     alive: Tensor,
 ) -> None:
-    """`merge`, with a mask of any type and strides. Rows at its zeros or past its end are dead."""
-    marks = alive.shape[1], *alive.stride()
-    launch = _launcher(q.shape, keys[0].shape[2], len(keys), q.is_cuda, marks)
+    """Run `merge` with a mask of any dtype and strides. Rows at its zeros or past it are dead."""
+    mask_layout = alive.shape[1], *alive.stride()
+    launch = _launcher(q.shape, keys[0].shape[2], len(keys), q.is_cuda, mask_layout)
     launch(q, tuple(keys), tuple(values), out, lse, alive)
 
 
@@ -52,14 +52,14 @@ def backward(
     values: Sequence[Tensor],
     out: Tensor,
     lse: Tensor,
-    d_out: Tensor,
+    grad_output: Tensor,
     d_q: Tensor,
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     """Add these keys' share to `d_q`, and return their gradients and the values'."""
     if not keys:
         return (), ()
     sums = q.new_zeros(1 + len(keys), 2, *keys[0].shape)  # the first pair is the triangle's
-    add_gradients(q, [keys[0], *keys], [values[0], *values], out, lse, d_out, d_q, (), sums)
+    add_gradients(q, [keys[0], *keys], [values[0], *values], out, lse, grad_output, d_q, (), sums)
     return sums[1:, 0].unbind(), sums[1:, 1].unbind()
 
 
@@ -69,7 +69,7 @@ def add_gradients(
     values: Sequence[Tensor],
     out: Tensor,
     lse: Tensor,
-    d_out: Tensor,
+    grad_output: Tensor,
     d_q: Tensor,
     d_first: Sequence[Tensor],
     sums: Tensor,
@@ -79,19 +79,21 @@ def add_gradients(
     `sums` is [steps, 2, batch, length, kv_heads, dim]: each step's keys, and then its values.
     """
     launch = _launcher(q.shape, keys[0].shape[2], len(keys), q.is_cuda)
-    launch(q, tuple(keys), tuple(values), out, lse, d_out, d_q, tuple(d_first), sums)
+    launch(q, tuple(keys), tuple(values), out, lse, grad_output, d_q, tuple(d_first), sums)
 
 
 @lru_cache(maxsize=1024)
 def _launcher(
-    shape: torch.Size, kv_heads: int, steps: int, on_card: bool, marks: tuple[int, ...] = ()
+    shape: torch.Size, kv_heads: int, steps: int, on_gpu: bool, mask_layout: tuple[int, ...] = ()
 ) -> Launcher:
-    """For the merge, given the width and strides of its mask. Without them, for the backward."""
+    """Return the merge's launcher, or the backward's if there is no mask's width and strides."""
     batch, length, heads, dim = shape
-    group, tokens = heads // kv_heads, 8 if on_card else 128
+    group, tokens = heads // kv_heads, 8 if on_gpu else 128
     sizes = kv_heads, group, dim, triton.next_power_of_2(group), triton.next_power_of_2(dim), tokens
     grid = length // tokens * kv_heads, batch
-    return Launcher(_merge if marks else _backward, grid, *marks, length, dim**-0.5, steps, *sizes)
+    return Launcher(
+        _merge if mask_layout else _backward, grid, *mask_layout, length, dim**-0.5, steps, *sizes
+    )
 
 
 @triton.jit

@@ -18,7 +18,8 @@ from jaxtyping import Int
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from helpers.systems.eagle3.attention import Eagle3Attention
+from helpers.systems.eagle3.attention import Eagle3Attention, Keys, Step, causal_each, pad
+from helpers.systems.eagle3.rope import rope
 from helpers.systems.eagle3.swap import swap_attention
 
 BYTES = 256
@@ -40,6 +41,7 @@ class Recipe:
     rate: float = 2e-3
 
     def config(self, layers: int) -> Any:
+        """Return the config of a Llama with so many layers."""
         width = self.heads * self.head_dim
         settings: dict[str, Any] = {
             **{"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers},
@@ -49,7 +51,7 @@ class Recipe:
         return LlamaConfig(**settings, max_position_embeddings=self.length + self.unrolled)
 
     def batches(self, seed: int) -> Iterator[tuple[Int[Tensor, "batch length"], Tensor]]:
-        """Tokens and their mask, without end."""
+        """Yield tokens and their mask, without end."""
         text = torch.tensor(list("\n".join(dict.fromkeys(topics.values())).encode()))
         random, index = torch.Generator().manual_seed(seed), torch.arange(self.length)
         while True:
@@ -59,12 +61,12 @@ class Recipe:
             yield (text[starts + index] * mask).to(self.device), mask.to(self.device)
 
     def precision(self) -> torch.autocast:
-        """Products are in bfloat16 on a GPU. Weights are in float32 everywhere."""
+        """Return an autocast to bfloat16 on a GPU. Weights stay in float32 everywhere."""
         return torch.autocast(self.device, torch.bfloat16, enabled=self.device != "cpu")
 
 
 def train_target(recipe: Recipe, updates: int, seed: int = 0) -> tuple[Any, list[float]]:
-    """A small Llama that has learnt the text for so many updates, and its loss at each."""
+    """Train a small Llama on the text, and return it with its loss at each update."""
     torch.manual_seed(seed)
     target: Any = LlamaForCausalLM(recipe.config(recipe.layers))
 
@@ -74,16 +76,17 @@ def train_target(recipe: Recipe, updates: int, seed: int = 0) -> tuple[Any, list
                 loss = target(tokens, labels=tokens.where(mask == 1, -100)).loss
             yield loss
 
-    curve = _descend(target.to(recipe.device), losses(), updates, recipe.rate)
+    curve = _train(target.to(recipe.device), losses(), updates, recipe.rate)
     return target.eval().requires_grad_(False), curve
 
 
 def train_draft(
     recipe: Recipe, target: Any, updates: int, kind: type[Eagle3Attention] | None, seed: int = 0
 ) -> list[float]:
-    """The loss at each update, for each real token. A seed fixes the first weights and the batches.
+    """Train a draft model, and return its loss per real token at each update.
 
-    `kind` is the attention to swap in. None keeps SpecForge's plain back end.
+    `kind` is the attention to swap in, and None keeps SpecForge's SDPA backend. The seed fixes the
+    initial weights and the batches.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it warns about optional packages
@@ -100,30 +103,30 @@ def train_draft(
     def losses() -> Iterator[Tensor]:
         for tokens, mask in recipe.batches(seed + 1):
             with recipe.precision():
-                by_step, *_ = trainer(**_lesson(target, tokens, mask))
+                by_step, *_ = trainer(**_draft_inputs(target, tokens, mask))
             total = torch.stack([DECAY**step * loss for step, loss in enumerate(by_step)]).sum()
             yield total / mask.float().mean()  # SpecForge's mean counts the padding
 
     with torch.compiler.set_stance("force_eager"):  # compiling would outlast the training
-        return _descend(trainer, losses(), updates, recipe.rate)
+        return _train(trainer, losses(), updates, recipe.rate)
 
 
-def _lesson(target: Any, tokens: Tensor, mask: Tensor) -> dict[str, Tensor]:
-    """From the target's state at one token, and the next token, predict what it says after that."""
-    said = target(tokens, output_hidden_states=True)
-    states = said.hidden_states[:-1]  # the last has been through the final norm
+def _draft_inputs(target: Any, tokens: Tensor, mask: Tensor) -> dict[str, Tensor]:
+    """Return the target's hidden states, the next tokens, and its logits after those as labels."""
+    outputs = target(tokens, output_hidden_states=True)
+    states = outputs.hidden_states[:-1]  # the last has been through the final norm
     low_middle_high = states[1], states[len(states) // 2], states[-1]
     return {
         "hidden_states": torch.cat(low_middle_high, dim=-1),
         "attention_mask": mask,
         "input_ids": F.pad(tokens[:, 1:], (0, 1)),
-        "target": F.pad(said.logits[:, 1:], (0, 0, 0, 1)),
+        "target": F.pad(outputs.logits[:, 1:], (0, 0, 0, 1)),
         "loss_mask": F.pad(mask[:, 1:], (0, 1))[..., None],
     }
 
 
-def _descend(model: nn.Module, losses: Iterator[Tensor], updates: int, rate: float) -> list[float]:
-    """AdamW, at a rate that rises to `rate` and then falls in a straight line."""
+def _train(model: nn.Module, losses: Iterator[Tensor], updates: int, rate: float) -> list[float]:
+    """Run AdamW with linear warm-up to `rate` and linear decay, and return the losses."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimiser, curve = torch.optim.AdamW(weights), []
     for done, loss in enumerate(islice(losses, updates)):
@@ -135,3 +138,25 @@ def _descend(model: nn.Module, losses: Iterator[Tensor], updates: int, rate: flo
         optimiser.step()
         curve.append(loss.item())
     return curve
+
+
+class WrongMerge(Eagle3Attention):
+    """A planted bug: the outputs are right, but no gradient flows through the log-sum-exp."""
+
+    @staticmethod
+    def _attend(q: Tensor, k: Tensor, v: Tensor, step: Step, cache: list[list[Tensor]]) -> Tensor:
+        q, k = (rope(x, step.positions, step.frequencies, step.padded) for x in (q, k))
+        keys, values = Keys([*cache[0], k], step.packing), [*cache[1], pad(v, step.padded)]
+        cache[:] = keys, values
+        batch, length, heads, dim = q.shape
+        out, lse, _ = causal_each(q, keys[0], values[0], step.packing)
+
+        def by_head(x: Tensor) -> Tensor:
+            return x.repeat_interleave(heads // x.shape[2], dim=2).float()
+
+        scores = [lse.detach().view(batch, heads, length).mT]
+        scores += [(q.float() * by_head(k)).sum(dim=-1) * dim**-0.5 for k in keys[1:]]
+        parts = torch.stack([out.float(), *map(by_head, values[1:])])
+        merged = (torch.stack(scores).softmax(dim=0)[..., None] * parts).sum(dim=0)
+        alive = F.pad(step.alive != 0, (0, length - step.alive.shape[1]))
+        return merged.where(alive[..., None, None], 0).to(q.dtype)

@@ -15,55 +15,55 @@ LEAST_SAVING = 1 / 8  # of the tokens; moving them costs about a twentieth of a 
 
 @dataclass(frozen=True)
 class Packing:
-    """Where the sequences of a [batch, length] tensor lie in one row, and each one's room."""
+    """Where the sequences of a [batch, length] tensor lie in one row, and their padded sizes."""
 
     length: int
-    rooms: tuple[int, ...]
+    sizes: tuple[int, ...]
     starts: Int[Tensor, " batch+1"]
 
     def pack(
         self, x: Shaped[Tensor, "batch length width"], live: Int[Tensor, " batch"]
     ) -> Shaped[Tensor, "1 tokens width"]:
-        """The first `live` tokens of each sequence. The rest of its room is zeros."""
+        """Return the first `live` tokens of each sequence, padded to its size, in one row."""
         return _Move.apply(x, self, live, True)
 
     def unpack(
         self, x: Shaped[Tensor, "1 tokens width"], live: Int[Tensor, " batch"]
     ) -> Shaped[Tensor, "batch length width"]:
-        """The other way. Each is the other's backward pass."""
+        """Undo `pack`. Each is the other's backward pass."""
         return _Move.apply(x, self, live, False)
 
     def sequences(self, x: Shaped[Tensor, "1 tokens *rest"]) -> list[Tensor]:
-        """A batch of one for each sequence that has tokens, with the strides it would have alone.
+        """Return a batch of one for each non-empty sequence, with the strides it has alone.
 
         cuDNN makes a plan for each shape and strides, so these must not depend on the neighbours.
         """
-        return [part[None] for part in x[0].split(self.rooms) if len(part)]
+        return [part[None] for part in x[0].split(self.sizes) if len(part)]
 
 
 def packing_for(
     lengths: list[int], length: int, bucket: int, device: torch.device
 ) -> Packing | None:
-    """Give each sequence whole buckets. None if too little would be saved.
+    """Return a packing in whole buckets, or None if it would save too little.
 
     Each sequence then needs a causal kernel of its own, which a bucket saved should pay for.
     """
-    *rooms, padded = (-(-tokens // bucket) * bucket for tokens in (*lengths, length))
-    saved = len(rooms) * padded - sum(rooms)
-    if not any(rooms) or saved < len(rooms) * max(bucket, LEAST_SAVING * padded):
+    *sizes, padded = (-(-tokens // bucket) * bucket for tokens in (*lengths, length))
+    saved = len(sizes) * padded - sum(sizes)
+    if not any(sizes) or saved < len(sizes) * max(bucket, LEAST_SAVING * padded):
         return None
-    return Packing(length, tuple(rooms), torch.tensor([0, *accumulate(rooms)], device=device))
+    return Packing(length, tuple(sizes), torch.tensor([0, *accumulate(sizes)], device=device))
 
 
 class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, packing: Packing, live: Tensor, pack: bool) -> Tensor:
         ctx.back = packing, live, not pack
-        batch, length, width = len(packing.rooms), packing.length, x.shape[-1]
-        out = x.new_empty((1, sum(packing.rooms), width) if pack else (batch, length, width))
+        batch, length, width = len(packing.sizes), packing.length, x.shape[-1]
+        out = x.new_empty((1, sum(packing.sizes), width) if pack else (batch, length, width))
         # The interpreter's time goes by the number of programs.
         tokens, channels = 4 if x.is_cuda else 128, min(1024, triton.next_power_of_2(width))
-        grid = triton.cdiv(max(packing.rooms) if pack else length, tokens), batch
+        grid = triton.cdiv(max(packing.sizes) if pack else length, tokens), batch
         places = packing.starts, live.contiguous(), length
         with torch.cuda.device_of(x):
             _move[grid](x.contiguous(), out, *places, pack, width, tokens, channels)

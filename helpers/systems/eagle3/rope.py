@@ -18,7 +18,7 @@ def rope(
     frequencies: Float32[Tensor, " pairs"],
     padded: int,
 ) -> Float[Tensor, "batch padded heads dim"]:
-    """Turn channels i and i + dim/2 through position x frequency. Rows past `length` are zero."""
+    """Rotate channels i and i + dim/2 by position x frequency. Rows past `length` are zero."""
     return _Rope.apply(x, positions, frequencies.contiguous(), padded)
 
 
@@ -26,18 +26,18 @@ class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, positions: Tensor, frequencies: Tensor, padded: int) -> Tensor:
         ctx.save_for_backward(positions, frequencies)
-        return turn((x,), positions, frequencies, padded, 1.0)[0]
+        return rotate((x,), positions, frequencies, padded, 1.0)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         positions, frequencies = ctx.saved_tensors
-        return *turn((grad,), positions, frequencies, positions.shape[1], -1.0), None, None, None
+        return *rotate((grad,), positions, frequencies, positions.shape[1], -1.0), None, None, None
 
 
-def turn(
+def rotate(
     xs: tuple[Tensor, ...], positions: Tensor, frequencies: Tensor, rows: int, sign: float
 ) -> tuple[Tensor, ...]:
-    """Turn tensors that differ only in their heads, forward or back, in one launch. No gradient."""
+    """Rotate tensors that differ only in their heads, forward or back, in one launch."""
     shapes = tuple([x.shape for x in xs])
     outs = tuple([x.new_empty(s[0], rows, s[2], s[3]) for x, s in zip(xs, shapes, strict=True)])
     launch = _launcher(shapes, rows, positions.shape[1], positions.stride(), sign, xs[0].is_cuda)
@@ -52,14 +52,14 @@ def _launcher(
     length: int,
     strides: tuple[int, int],
     sign: float,
-    on_card: bool,
+    on_gpu: bool,
 ) -> Launcher:
-    batch, given, _, dim = shapes[0]
-    tokens = 2 if on_card else 128  # the interpreter's time goes by the number of programs
+    batch, rows_in, _, dim = shapes[0]
+    tokens = 2 if on_gpu else 128  # the interpreter's time goes by the number of programs
     heads = tuple(shape[2] for shape in shapes)
     heads_up, pairs_up = tuple(map(triton.next_power_of_2, heads)), triton.next_power_of_2(dim // 2)
     grid, sizes = (triton.cdiv(rows, tokens), batch), (tokens, heads, dim // 2, heads_up, pairs_up)
-    return Launcher(_turn, grid, sign, given, rows, length, *strides, *sizes)
+    return Launcher(_turn, grid, sign, rows_in, rows, length, *strides, *sizes)
 
 
 @triton.jit(do_not_specialize=["rows_in", "rows_out", "length", "down", "across"])

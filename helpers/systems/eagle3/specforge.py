@@ -1,4 +1,4 @@
-"""SpecForge's three attention back ends, each called as its own trainer calls it."""
+"""SpecForge's three attention backends, each called as its own trainer calls it."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ CLASSES = {
 def peer(
     name: str, config: Any, layer: nn.Module
 ) -> Callable[[Sequence[Tensor], Tensor], list[Tensor]]:
-    """`unroll(inputs, mask)` for one of `CLASSES`, on the very same weights as `layer`."""
+    """Return `unroll(inputs, mask)` for one of `CLASSES`, on the same weights as `layer`."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it warns about optional packages
         from specforge.modeling.draft import llama3_eagle

@@ -6,7 +6,7 @@ from helpers.systems.eagle3.attention import Eagle3Attention
 
 
 def swap_attention(model: nn.Module, kind: type[Eagle3Attention] = Eagle3Attention) -> None:
-    """Give SpecForge's EAGLE-3 model our back end, on the very same weights.
+    """Give SpecForge's EAGLE-3 model our backend, on the very same weights.
 
     Args:
         model: The `OnlineEagle3Model` that trains, so that it learns which mask to pass. A draft
@@ -16,17 +16,17 @@ def swap_attention(model: nn.Module, kind: type[Eagle3Attention] = Eagle3Attenti
     Raises:
         ValueError: The model has no draft layer, or one that we cannot run. It is then unchanged.
     """
-    told = [module for module in model.modules() if hasattr(module, "attention_backend")]
-    layers = [module for module in told if hasattr(module, "self_attn")]
+    configured = [module for module in model.modules() if hasattr(module, "attention_backend")]
+    layers = [module for module in configured if hasattr(module, "self_attn")]
     if not layers:
         raise ValueError(f"{type(model).__name__} holds no draft layer of SpecForge's")
-    if any(module.attention_backend == "usp" for module in told):
-        raise ValueError("this back end does not share a sequence among GPUs, as usp does")
+    if any(module.attention_backend == "usp" for module in configured):
+        raise ValueError("this backend does not share a sequence among GPUs, as usp does")
     olds = [layer.get_submodule("self_attn") for layer in layers]
     news = [old if type(old) is kind else kind(old.config) for old in olds]
     for layer, old, new in zip(layers, olds, news, strict=True):
         for name, _ in list(new.named_children()):
             new.set_submodule(name, old.get_submodule(name))
         layer.set_submodule("self_attn", new.train(old.training))
-    for module in told:
+    for module in configured:
         vars(module)["attention_backend"] = "fa"

@@ -40,18 +40,19 @@ class Decoder:
 
     @torch.no_grad()
     def step(self, tokens: Int[Tensor, " batch"]) -> Float[Tensor, "batch vocab"]:
-        """Read one token of each sequence, and give the logits of the next."""
+        """Read one token of each sequence, and return the logits of the next."""
         if tokens.shape != (self.batch,):
             raise ValueError(f"tokens must have shape [{self.batch}], not {list(tokens.shape)}")
         return self.model(tokens[:, None], inference_params=self.cache).logits[:, 0]
 
     def read(self, tokens: Int[Tensor, "batch length"]) -> Float[Tensor, "batch length vocab"]:
+        """Step through the tokens, and return the logits after each."""
         return torch.stack([self.step(column) for column in tokens.unbind(1)], dim=1)
 
 
 @torch.no_grad()
 def perplexity(model: Any, ids: Sequence[int], window: int = 1024) -> float:
-    """Over every token but the first, read in separate windows that each start with no state."""
+    """Return the perplexity of all tokens but the first, in windows that start with no state."""
     if len(ids) < 2 or window < 1:
         raise ValueError("perplexity needs at least two tokens, and a window of at least one")
     tokens, loss = torch.tensor(ids, device=model.lm_head.weight.device), 0.0

@@ -29,7 +29,7 @@ def causal_conv(
     bias: Float[Tensor, " channels"] | None = None,
     window: Float[Tensor, "*batch channels width"] | None = None,
 ) -> tuple[Float[Tensor, "*batch tokens channels"], Float[Tensor, "*batch channels width"]]:
-    """Each channel's weighted sum over its last `width` inputs, and the new window of those."""
+    """Return the depthwise causal convolution, and the new window of the last `width` inputs."""
     width = weight.shape[1]
     if window is None:
         window = x.new_zeros(*x.shape[:-2], *weight.shape)
@@ -48,7 +48,7 @@ def scan(
 ) -> tuple[
     Float[Tensor, "*batch tokens heads headdim"], Float[Tensor, "*batch heads headdim state"]
 ]:
-    """The recurrence `h = exp(dt A) h + dt x B`, `y = h C`. Returns every y and the last h."""
+    """Run the recurrence `h = exp(dt A) h + dt x B`, `y = h C`. Return every y and the last h."""
     *batch, tokens, heads, headdim = x.shape
     B, C = (repeat(t, "... g n -> ... (g r) n", r=heads // t.shape[-2]) for t in (B, C))
     if h is None:
@@ -113,7 +113,7 @@ class Mamba2Reference(nn.Module):
 
     @classmethod
     def like(cls, layer: "nn.Module", dtype: torch.dtype = torch.float64) -> Self:
-        """A copy of a Mamba-2 mixer of `mamba_ssm` or transformers, on the same device."""
+        """Return a copy of a Mamba-2 mixer of `mamba_ssm` or transformers, on the same device."""
         weights = {name: w.to(dtype, copy=True) for name, w in layer.state_dict().items()}
         with torch.device("meta"):
             reference = cls(
@@ -125,7 +125,7 @@ class Mamba2Reference(nn.Module):
         return reference
 
     def forward(self, u: Float[Tensor, "*batch tokens model"]) -> Tensor:
-        """The outputs for requests that start here."""
+        """Return the outputs for requests that start with no state."""
         return self.advance(u)[0]
 
     def advance(
@@ -165,7 +165,7 @@ class Mamba2Reference(nn.Module):
 
 
 def _settings_of(layer: nn.Module) -> dict[str, Any]:
-    """The reference's arguments, from either library's names for them."""
+    """Return the reference's arguments, from either library's names for them."""
     own = vars(layer)
     if {"d_ssm", "headdim", "ngroups"} <= own.keys():
         usual = {"rmsnorm": True, "norm_before_gate": False, "D_has_hdim": False}

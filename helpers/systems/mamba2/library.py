@@ -47,7 +47,7 @@ def import_mamba(device: str) -> None:
 
 
 def real_convolution() -> Need:
-    """Whether the layer runs causal-conv1d itself. If not, the need is named for the reason."""
+    """Return the need for the real causal-conv1d. If it is unmet, its name gives the reason."""
     if sys.modules[LAYER].causal_conv1d_fn is not conv:
         return Need("causal-conv1d", True)
     why = needs.package("causal-conv1d") if needs.gpu() else needs.gpu()
@@ -87,7 +87,7 @@ def conv(
     seq_idx: Int[Tensor, "batch tokens"] | None = None,
     activation: str | None = None,
 ) -> Float[Tensor, "batch channels tokens"]:
-    """`causal_conv1d_fn` 1.7: other requests are selected away, and `seq_idx < 0` gives zero."""
+    """Stand in for `causal_conv1d_fn` 1.7: other requests are masked, and `seq_idx < 0` gives 0."""
     batch, _, tokens = x.shape
     width = weight.shape[1]
     if seq_idx is None:
@@ -108,7 +108,7 @@ def conv(
 def conv_states(
     x: Float[Tensor, "tokens channels"], cu_seqlens: Int[Tensor, " bounds"], state_len: int
 ) -> Float[Tensor, "requests channels width"]:
-    """`causal_conv1d_varlen_states`: each request's last inputs, after zeros if it is short."""
+    """Stand in for `causal_conv1d_varlen_states`: each request's last inputs, zero-padded."""
     # Nothing here waits for the GPU, so a CUDA graph can capture it.
     tokens = cu_seqlens[1:, None] + torch.arange(-state_len, 0, device=x.device)
     own = tokens >= cu_seqlens[:-1, None]

@@ -47,7 +47,7 @@ def load_mixer(source: str, layer: int = 0) -> Mixer:
 
 
 def _settings(where: str, config: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
-    """The shapes give everything but how B and C divide into groups, which the config gives."""
+    """Return the mixer's arguments from its shapes, and the number of groups from the config."""
     heads, inner = weights["A_log"].numel(), weights["norm.weight"].numel()
     d_model = len(torch.atleast_1d(weights["out_proj.weight"]))
     d_conv = torch.atleast_1d(weights["conv1d.weight"]).shape[-1]

@@ -41,7 +41,7 @@ class PackedRow:
         self.cu_seqlens[:] = torch.tensor(self.bounds + [used] * unused_slots)
 
     def unpack(self, out: Float[Tensor, "1 capacity width"]) -> list[Tensor]:
-        """Each request's rows, copied, because the next replay overwrites `out`."""
+        """Return each request's rows as copies, because the next replay overwrites `out`."""
         return [out[0, start:end].clone() for start, end in pairwise(self.bounds)]
 
     def _check(self, requests: Sequence[Tensor]) -> None:

@@ -1,6 +1,6 @@
 """The challenge's answers. If you mean to take the challenge, close this file now.
 
-A fault is an edit to a copy of the stack's source, so the copy has no switch and no label.
+A bug is an edit to a copy of the stack's source, so the copy has no switch and no label.
 """
 
 import random
@@ -16,8 +16,8 @@ class Edit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fault:
-    """One kind of fault in one component. A seed picks one of its `places`."""
+class Bug:
+    """One kind of bug in one component. A seed picks one of its `places`."""
 
     component: str
     kind: str
@@ -28,9 +28,9 @@ class Fault:
 
 
 class Plan(NamedTuple):
-    """What a seed does to the stack. With no fault, `place` is `None`."""
+    """What a seed does to the stack. With no bug, `place` is `None`."""
 
-    fault: Fault
+    bug: Bug
     place: Edit | None
     rewrites: tuple[tuple[str, Edit], ...]
 
@@ -42,16 +42,16 @@ _STEPS = "Compare the server's decode with the reference's, and then the model w
 _KEPT = '("frequencies", "norm.weight", "bias")'
 _MASK = "(key <= query) & real[:, None, None, :]"
 
-NO_FAULT = Fault(
+NO_BUG = Bug(
     "none", "none", "primer",
     "Run a check on each part. Is any difference more than float32's rounding?",
-    "This stack has no fault. It sums in another order than the reference, so the last bits "
+    "This stack has no bug. It sums in another order than the reference, so the last bits "
     "differ, and that is rounding. An all-clear is worth what its checks covered.",
     (),
 )  # fmt: skip
 
-FAULTS = (
-    Fault(
+BUGS = (
+    Bug(
         "loader", "precision", "router-bias",
         "Give check_precision the served model and the checkpoint.",
         "The loader rounds float32 vectors to bfloat16. The matrices were saved in bfloat16, "
@@ -62,7 +62,7 @@ FAULTS = (
             Edit(_KEPT, '("frequencies", "norm.weight", "qkv.bias")'),
         ),
     ),
-    Fault(
+    Bug(
         "loader", "wrong-weights", "mamba2-8b-checkpoint", _ALONE,
         "The loader passes over a tensor that the model needs. It loads with strict=False, so "
         "the tensor keeps its first value, and nothing complains.",
@@ -71,7 +71,7 @@ FAULTS = (
             for name in ("qkv.bias", "head.bias", "final_norm.weight")
         ),
     ),
-    Fault(
+    Bug(
         "model", "future-leak", "eagle3-attention", _BATCH,
         "The mask lets a token see later ones. A decoding step has no later tokens, so prefill "
         "and decoding disagree too.",
@@ -80,7 +80,7 @@ FAULTS = (
             Edit(_MASK, "(key // 4 <= query // 4) & real[:, None, None, :]"),
         ),
     ),
-    Fault(
+    Bug(
         "model", "leak", "packed-documents", _BATCH,
         "The batcher marks the padding rightly, but the model's mask does not hide it. The "
         "padding holds a neighbour's tokens. A request that is served alone has none.",
@@ -89,7 +89,7 @@ FAULTS = (
             Edit("visible(real, tokens.shape[1])", "visible(real.flip(1), tokens.shape[1])"),
         ),
     ),
-    Fault(
+    Bug(
         "model", "precision", "rope-bf16", _ALONE,
         "The weights are whole, but the model rounds a value to bfloat16 on the way. Turning it "
         "back into float32 does not bring the bits back.",
@@ -98,7 +98,7 @@ FAULTS = (
             Edit("q @ k.mT / HEAD_WIDTH**0.5", "(q @ k.mT).bfloat16().float() / HEAD_WIDTH**0.5"),
         ),
     ),
-    Fault(
+    Bug(
         "model", "overflow", "fp16-overflow", _ALONE,
         "One layer's MLP has values beyond 65,504, the largest float16. The model puts them in "
         "float16, where they become infinite, or are clamped to stay finite and wrong.",
@@ -107,7 +107,7 @@ FAULTS = (
             Edit("swiglu(gate, up)\n", "swiglu(gate, up).half().nan_to_num()\n"),
         ),
     ),
-    Fault(
+    Bug(
         "batching", "leak", "mamba2-padding", _BATCH,
         "The batcher marks some padding as real, and the padding holds the end of the request "
         "before. A request that is served alone has no padding, and is right.",
@@ -116,13 +116,13 @@ FAULTS = (
             Edit("index >= ends - lengths[:, None]", "index >= 0"),
         ),
     ),
-    Fault(
+    Bug(
         "cache", "stale-state", "cuda-graph-decode", _BATCH,
         "The cache adds to its slots, and nothing clears them between batches. So the first "
         "batch is right, and each later one gets what the earlier ones left.",
         (Edit("self.end] = k", "self.end] += k"), Edit("self.end] = v", "self.end] += v")),
     ),
-    Fault(
+    Bug(
         "cache", "position", "chunked-prefix", _STEPS,
         "The cache miscounts the tokens that it has seen. Prefill is right, and later tokens "
         "are turned by the angles of other positions.",
@@ -131,7 +131,7 @@ FAULTS = (
             Edit("+= real.sum(1, keepdim=True)", "= positions[:, -1:]"),
         ),
     ),
-    Fault(
+    Bug(
         "cache", "precision", "sampler-trainer", _STEPS,
         "The cache rounds what it stores to 16 bits. The model is right without a cache, so "
         "code that scores a text and code that generates it disagree.",
@@ -142,7 +142,7 @@ FAULTS = (
                  "values = torch.zeros(shape, dtype=torch.bfloat16"),
         ),
     ),
-    Fault(
+    Bug(
         "kernel", "strides", "offset-overflow", _KERNELS,
         "The kernel takes an input's rows to lie end to end. The model gives it half of a wider "
         "tensor, so it reads other addresses. A test on fresh tensors passes.",
@@ -151,7 +151,7 @@ FAULTS = (
             Edit("start, up.stride())", "start, result.stride())"),
         ),
     ),
-    Fault(
+    Bug(
         "kernel", "boundary", "release-bisect", _KERNELS,
         "A loop leaves out the last block when that is not full. A test whose width is a "
         "multiple of the block passes.",
@@ -160,7 +160,7 @@ FAULTS = (
             Edit("range(0, columns, BLOCK)", "range(0, columns // BLOCK * BLOCK, BLOCK)"),
         ),
     ),
-    Fault(
+    Bug(
         "kernel", "overwrite", "inplace-loss", _KERNELS,
         "The norm's result is right, but it changes its input, which the layer goes on to use "
         "as the residual. A test of the result alone passes.",
@@ -169,7 +169,7 @@ FAULTS = (
             Edit("x.stride()) * scale", "x.stride()).mul_(scale)"),
         ),
     ),
-    Fault(
+    Bug(
         "sampler", "bias", "speculative-sampler",
         "Give check_sampler a row with several likely tokens, at a temperature and top-p below 1.",
         "The logits are right, and the draws do not follow them. Any one draw looks fine, so "
@@ -182,7 +182,7 @@ FAULTS = (
     ),
 )  # fmt: skip
 
-# Every seed gets some of these, so that an unusual line is no proof of a fault.
+# Every seed gets some of these, so that an unusual line is no proof of a bug.
 REWRITES = (
     ("loader", Edit('IGNORED = ("causal', 'IGNORED = ("masked_bias", "causal')),
     ("loader", Edit("load_file(checkpoint).items()", "sorted(load_file(checkpoint).items())")),
@@ -201,10 +201,10 @@ REWRITES = (
 
 
 def plan_of(seed: int) -> Plan:
-    """Seeds are dealt from a shuffled deck, so that a run of them meets every fault."""
-    deck = [*FAULTS, NO_FAULT, NO_FAULT]
-    deal, card = divmod(seed, len(deck))
+    """Return a seed's plan. Bugs are dealt from a shuffled deck, so a run of seeds meets all."""
+    deck = [*BUGS, NO_BUG, NO_BUG]
+    deal, index = divmod(seed, len(deck))
     random.Random(f"deck {deal}").shuffle(deck)
-    fault, chance = deck[card], random.Random(seed)
-    place = chance.choice(fault.places) if fault.places else None
-    return Plan(fault, place, tuple(chance.sample(REWRITES, chance.randint(4, 8))))
+    bug, chance = deck[index], random.Random(seed)
+    place = chance.choice(bug.places) if bug.places else None
+    return Plan(bug, place, tuple(chance.sample(REWRITES, chance.randint(4, 8))))

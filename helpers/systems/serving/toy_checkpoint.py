@@ -17,7 +17,7 @@ LARGE = 2.0**16
 
 
 def write_checkpoint(path: Path, seed: int) -> None:
-    """Matrices are saved in bfloat16, and vectors in float32.
+    """Write seeded weights, with matrices in bfloat16 and vectors in float32.
 
     As in many trained models, one layer works with much larger numbers than the others.
     """

@@ -25,14 +25,14 @@ Angles = Float[Tensor, "batch 1 tokens pairs"]
 def rms_norm(
     x: Float[Tensor, "rows width"], weight: Float[Tensor, " width"]
 ) -> Float[Tensor, "rows width"]:
-    """Each row over its root mean square, times a weight for each column."""
+    """Return RMSNorm: each row over its root mean square, times a weight for each column."""
     return x * (x.square().mean(-1, keepdim=True) + EPSILON).rsqrt() * weight
 
 
 def swiglu(
     gate: Float[Tensor, "rows width"], up: Float[Tensor, "rows width"]
 ) -> Float[Tensor, "rows width"]:
-    """The MLP's activation."""
+    """Return the MLP's activation."""
     return silu(gate) * up
 
 
@@ -68,6 +68,7 @@ class Rotary(nn.Module):
 
 
 def rotate(x: Float[Tensor, "batch heads tokens head"], angles: Angles) -> Tensor:
+    """Apply RoPE."""
     a, b = x.chunk(2, dim=-1)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
@@ -131,11 +132,11 @@ class Reference(nn.Module):
         return self.head(self.final_norm(x))
 
     def score(self, request: Int[Tensor, " tokens"]) -> Float[Tensor, "tokens vocabulary"]:
-        """One request's logits."""
+        """Return one request's logits."""
         return self(request[None])[0]
 
     def decode(
         self, tokens: Int[Tensor, "batch total"], prompt: int
     ) -> list[Float[Tensor, "batch vocabulary"]]:
-        """The logits after the first `prompt` tokens, and after each later one."""
+        """Return the logits after the first `prompt` tokens, and after each later one."""
         return list(self(tokens)[:, prompt - 1 :].unbind(1))

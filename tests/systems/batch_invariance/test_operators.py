@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from helpers import compare
-from helpers.systems.batch_invariance.row_sum import row_sum, sum_in_pytorch, sum_in_triton
+from helpers.systems.batch_invariance.reductions import row_sum, sum_in_pytorch, sum_in_triton
 from helpers.systems.batch_invariance.switch import batch_invariant
 from tests.systems.batch_invariance.setting import DEVICE, GPU, assert_bitwise, values
 

@@ -14,13 +14,15 @@ from helpers import compare
 from helpers.checkpoints import fp4
 from helpers.systems.deepseek_v4 import fp8, w4a4
 from helpers.systems.deepseek_v4.int4 import to_int4
-from helpers.systems.deepseek_v4.w4a16 import Plan, Tile, nvfp4_matmul
-from helpers.systems.deepseek_v4.w4a16_tiles import (
+from helpers.systems.deepseek_v4.w4a16 import (
     TILES,
     WIDE_TILES,
-    Product,
+    Plan,
+    Problem,
+    Tile,
     best_parts,
-    best_pieces,
+    best_splits,
+    nvfp4_matmul,
 )
 
 
@@ -42,7 +44,7 @@ def test_every_w4a16_tile_against_float64(tile, columns, pieces):
     weight = fp4.encode(torch.randn(tile.rows + 3, columns))
     x = torch.randn(tile.tokens + 5, columns)
     result = torch.full((len(x), weight.shape[0]), torch.nan)
-    Plan(len(x), weight.shape, tile, pieces, on_card=False, hopper=False)(x, weight, result)
+    Plan(len(x), weight.shape, tile, pieces, on_gpu=False, hopper=False)(x, weight, result)
     x, weight = x.double(), weight.decode().double().T
     limit = 4 * torch.finfo(torch.float32).eps * (x.abs() @ weight.abs())
     assert ((result - x @ weight).abs() <= limit).all()
@@ -61,8 +63,8 @@ def test_w4a16_keeps_a_plan_for_a_shape_but_no_tensor():
 @pytest.mark.parametrize(("tokens", "pieces"), [(128, 2), (256, 1), (257, 3)])
 def test_w4a16_cuts_sums_so_that_few_multiprocessors_idle(tokens, pieces):
     """56 tiles of rows on 132 multiprocessors. Uncut, 257 tokens would take as long as 512."""
-    product = Product(tokens, 7168, 16384, cores=132)
-    assert best_pieces(product, Tile(128, 128, 8, 1, pace=7)) == pieces
+    product = Problem(tokens, 7168, 16384, sms=132)
+    assert best_splits(product, Tile(128, 128, 8, 1, pace=7)) == pieces
 
 
 @pytest.mark.parametrize(
@@ -70,17 +72,17 @@ def test_w4a16_cuts_sums_so_that_few_multiprocessors_idle(tokens, pieces):
     [(4, [(4, 8)]), (32, [(32, 32)]), (257, [(256, 256), (1, 8)]), (500, [(500, 256)])],
 )
 def test_w4a16_gives_a_few_tokens_past_a_large_tile_a_small_one(tokens, parts):
-    found = best_parts(Product(tokens, 7168, 16384, cores=132), TILES + WIDE_TILES)
+    found = best_parts(Problem(tokens, 7168, 16384, sms=132), TILES + WIDE_TILES)
     assert [(part.tokens, part.tile.tokens) for part in found] == parts
 
 
 def test_w4a16_parts_hold_every_token_and_no_piece_is_empty():
     """The kernel assumes that its loop runs at least once."""
     for tokens, rows, columns, cores in (2 ** (14 * torch.rand(300, 4))).long().tolist():
-        parts = best_parts(Product(tokens, rows, 16 * columns, cores), TILES + WIDE_TILES)
+        parts = best_parts(Problem(tokens, rows, 16 * columns, cores), TILES + WIDE_TILES)
         assert sum(part.tokens for part in parts) == tokens
-        assert all(part.tokens and part.pieces for part in parts)
-        assert all((part.pieces - 1) * part.tile.depth < 16 * columns for part in parts)
+        assert all(part.tokens and part.splits for part in parts)
+        assert all((part.splits - 1) * part.tile.depth < 16 * columns for part in parts)
 
 
 @pytest.mark.parametrize("shape", [(0, 32), (2, 0, 32)])
@@ -90,7 +92,7 @@ def test_w4a16_of_no_tokens_is_empty(shape):
 
 def test_w4a16_refuses_sizes_past_its_offsets():
     with pytest.raises(ValueError, match="32-bit"):
-        Plan(2**16, (2**15, 16), Tile(64, 128, 8, 1), 1, on_card=True, hopper=False)
+        Plan(2**16, (2**15, 16), Tile(64, 128, 8, 1), 1, on_gpu=True, hopper=False)
 
 
 def test_pytorchs_int4_is_exact_on_evenly_spaced_weights():

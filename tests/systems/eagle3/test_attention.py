@@ -6,9 +6,9 @@ from helpers import compare
 from helpers.systems.eagle3 import dense_oracle as reference
 from helpers.systems.eagle3 import diagonals
 from helpers.systems.eagle3.attention import Eagle3Attention
+from helpers.systems.eagle3.draft_training import WrongMerge
 from helpers.systems.eagle3.ragged import packing_for
 from helpers.systems.eagle3.swap import swap_attention
-from helpers.systems.eagle3.wrong_merge import WrongMerge
 
 
 def config(heads=4, kv_heads=2, dim=16, **more):
@@ -17,7 +17,7 @@ def config(heads=4, kv_heads=2, dim=16, **more):
 
 
 def both(layer, length, real, steps):
-    """Outputs and gradients, from the back end and from the float64 oracle."""
+    """Outputs and gradients, from the backend and from the float64 oracle."""
     inputs = [(3 * torch.randn(len(real), length, 24)).requires_grad_() for _ in range(steps)]
     mask, cache = torch.arange(length) < torch.tensor(real)[:, None], [[], []]
     ours = [layer(x, cache, mask) for x in inputs]
@@ -25,9 +25,9 @@ def both(layer, length, real, steps):
     right = reference.unroll(
         wide, [x.double() for x in inputs], torch.tensor(real), layer.frequencies
     )
-    pulls, leaves = [torch.randn_like(y) for y in ours], [*inputs, *layer.parameters()]
+    grad_outputs, leaves = [torch.randn_like(y) for y in ours], [*inputs, *layer.parameters()]
     return (
-        [*ys, *torch.autograd.grad(ys, leaves, [p.to(ys[0]) for p in pulls])]
+        [*ys, *torch.autograd.grad(ys, leaves, [p.to(ys[0]) for p in grad_outputs])]
         for ys in (ours, right)
     )
 
@@ -174,12 +174,12 @@ def test_gradients_follow_what_the_caller_does_with_the_cache(between):
 
 def test_the_diagonals_backward_gives_each_keys_gradient():
     q, k, v = (x.requires_grad_() for x in torch.randn(3, 1, 128, 1, 8))
-    first, pull = torch.randn(2, 1, 128, 1, 8)  # the triangle's output; its log-sum-exp is 0
+    first, grad_output = torch.randn(2, 1, 128, 1, 8)  # the triangle's output; its log-sum-exp is 0
     score = (q * k).sum(dim=-1, keepdim=True) / 8**0.5
     out, lse = first.lerp(v, score.sigmoid()), torch.nn.functional.softplus(score).view(1, 1, 128)
     d_q = torch.zeros_like(q)
-    (d_k,), (d_v,) = diagonals.backward(q, [k], [v], out, lse, pull, d_q)
-    assert compare((d_q, d_k, d_v), torch.autograd.grad(out, (q, k, v), pull)).rel_l2 < 1e-5
+    (d_k,), (d_v,) = diagonals.backward(q, [k], [v], out, lse, grad_output, d_q)
+    assert compare((d_q, d_k, d_v), torch.autograd.grad(out, (q, k, v), grad_output)).rel_l2 < 1e-5
 
 
 def test_the_merge_takes_a_count_of_live_rows():

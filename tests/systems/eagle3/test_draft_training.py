@@ -5,7 +5,7 @@ import torch
 
 from helpers.systems.eagle3 import draft_training
 from helpers.systems.eagle3.attention import Eagle3Attention
-from helpers.systems.eagle3.wrong_merge import WrongMerge
+from helpers.systems.eagle3.draft_training import WrongMerge
 
 TINY = draft_training.Recipe("cpu", heads=2, head_dim=8, layers=3, batch=2, length=8, unrolled=2)
 
@@ -23,7 +23,7 @@ def test_the_target_learns_the_text(trained):
 def test_the_draft_is_asked_for_the_targets_next_prediction(trained):
     target, _ = trained
     tokens, mask = next(TINY.batches(0))
-    lesson = draft_training._lesson(target, tokens, mask)
+    lesson = draft_training._draft_inputs(target, tokens, mask)
     assert lesson["input_ids"][0, 0] == tokens[0, 1]
     after_both = target(tokens[:1, :2]).logits[0, -1]
     assert torch.allclose(lesson["target"][0, 0], after_both, atol=1e-5)

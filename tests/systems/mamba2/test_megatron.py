@@ -181,8 +181,9 @@ def test_nothing_from_the_file_runs(tmp_path, state):
     with pytest.raises(InputError, match=r"refused, because it names os\.makedirs"):
         load(saved({"model": state, "args": Payload()}, tmp_path))
     torch.save({"args": Payload()}, tmp_path / "new.pt", pickle_protocol=4)
-    with pytest.raises(InputError, match="cannot be read safely"):
+    with pytest.raises(InputError, match="cannot be read safely") as refusal:
         load(tmp_path / "new.pt")
+    assert "Unsupported operand" in str(refusal.value) and "weights_only" not in str(refusal.value)
     assert not (tmp_path / "ran").exists()
 
 

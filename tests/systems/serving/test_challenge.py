@@ -20,20 +20,19 @@ from helpers import (
 )
 from helpers.systems.serving import challenge as challenge_module
 from helpers.systems.serving import trusted
-from helpers.systems.serving.challenge import COMPONENTS, KINDS, Challenge
-from helpers.systems.serving.spoilers import FAULTS, NO_FAULT, REWRITES, Plan, plan_of
-from helpers.systems.serving.working_copy import FILES, write_stack
+from helpers.systems.serving.challenge import COMPONENTS, FILES, KINDS, Challenge, write_stack
+from helpers.systems.serving.spoilers import BUGS, NO_BUG, REWRITES, Plan, plan_of
 
 ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "book/primer/challenge.md").read_text()
 ANSWERS = [("none", "none"), *itertools.product(COMPONENTS, KINDS)]
-PLACES = [(fault, place) for fault in FAULTS for place in fault.places]
+PLACES = [(bug, place) for bug in BUGS for place in bug.places]
 PLANS = [plan_of(seed) for seed in range(400)]
 GIVEAWAYS = re.compile(r"fault|\bbug|plant|spoil|wrong|leak|stale|broken|overflow", re.IGNORECASE)
 
 
-def seed_of(fault, place=...):
-    return next(n for n, p in enumerate(PLANS) if p.fault is fault and place in (..., p.place))
+def seed_of(bug, place=...):
+    return next(n for n, p in enumerate(PLANS) if p.bug is bug and place in (..., p.place))
 
 
 def solve(challenge):
@@ -96,22 +95,22 @@ def layer_beyond_float16(reference, request):
 
 
 @pytest.mark.parametrize(
-    ("fault", "place"),
-    [*PLACES, (NO_FAULT, None)],
-    ids=[*(f"{fault.component}-{fault.kind}" for fault, _ in PLACES), "none"],
+    ("bug", "place"),
+    [*PLACES, (NO_BUG, None)],
+    ids=[*(f"{bug.component}-{bug.kind}" for bug, _ in PLACES), "none"],
 )
-def test_the_tools_lead_to_the_one_answer_that_is_accepted(fault, place):
-    challenge = Challenge(seed_of(fault, place))
+def test_the_tools_lead_to_the_one_answer_that_is_accepted(bug, place):
+    challenge = Challenge(seed_of(bug, place))
     found = solve(challenge)
     assert [answer for answer in ANSWERS if challenge.answer(*answer)] == [found]
     reply = challenge.answer(*found)
-    assert f"notebooks/{fault.chapter}.ipynb" in str(reply) and reply.chapter == fault.chapter
+    assert f"notebooks/{bug.chapter}.ipynb" in str(reply) and reply.chapter == bug.chapter
     assert place is None or place.new.strip() in str(reply)
 
 
 @pytest.mark.parametrize("rewrites", [(), REWRITES], ids=["as-written", "every-rewrite"])
 def test_a_sound_stack_passes_every_tool_in_full(monkeypatch, rewrites):
-    monkeypatch.setattr(challenge_module, "plan_of", lambda seed: Plan(NO_FAULT, None, rewrites))
+    monkeypatch.setattr(challenge_module, "plan_of", lambda seed: Plan(NO_BUG, None, rewrites))
     challenge = Challenge(len(rewrites))
     server, reference, requests = (
         challenge.start(),
@@ -129,28 +128,28 @@ def test_a_sound_stack_passes_every_tool_in_full(monkeypatch, rewrites):
         assert torch.equal(more, best)
 
 
-def test_seeds_reach_every_place_and_some_have_no_fault():
-    assert {(p.fault, p.place) for p in PLANS} == {*PLACES, (NO_FAULT, None)}
-    assert [p.fault for p in PLANS[:16]].count(NO_FAULT) == 2
-    assert {p.fault for p in PLANS[:16]} == {*FAULTS, NO_FAULT}
-    assert {fault.kind for fault in FAULTS} == set(KINDS)
-    assert all(len(fault.places) > 1 for fault in FAULTS)
+def test_seeds_reach_every_place_and_some_have_no_bug():
+    assert {(p.bug, p.place) for p in PLANS} == {*PLACES, (NO_BUG, None)}
+    assert [p.bug for p in PLANS[:16]].count(NO_BUG) == 2
+    assert {p.bug for p in PLANS[:16]} == {*BUGS, NO_BUG}
+    assert {bug.kind for bug in BUGS} == set(KINDS)
+    assert all(len(bug.places) > 1 for bug in BUGS)
 
 
 def test_each_chapter_that_an_answer_names_exists():
-    chapters = {fault.chapter for fault in (*FAULTS, NO_FAULT)}
+    chapters = {bug.chapter for bug in (*BUGS, NO_BUG)}
     assert chapters - {path.stem for path in ROOT.glob("notebooks/*.ipynb")} == set()
 
 
-def test_a_fault_fits_with_every_rewrite_and_leaves_no_label(tmp_path):
-    for fault, place in PLACES:
-        write_stack(tmp_path, [*REWRITES, (fault.component, place)])
+def test_a_bug_fits_with_every_rewrite_and_leaves_no_label(tmp_path):
+    for bug, place in PLACES:
+        write_stack(tmp_path, [*REWRITES, (bug.component, place)])
         for path in tmp_path.glob("*.py"):
             assert not GIVEAWAYS.search(path.read_text()), path.name
-        assert "#" not in place.new and place.new in (tmp_path / FILES[fault.component]).read_text()
+        assert "#" not in place.new and place.new in (tmp_path / FILES[bug.component]).read_text()
 
 
-def test_what_a_learner_can_print_is_alike_for_a_sound_and_a_faulty_stack():
+def test_what_a_learner_can_print_is_alike_for_a_sound_and_a_buggy_stack():
     def visible(seed):
         challenge = Challenge(seed)
         server, reply = challenge.start(), challenge.answer("sampler", "overflow")
@@ -158,22 +157,22 @@ def test_what_a_learner_can_print_is_alike_for_a_sound_and_a_faulty_stack():
         files = sorted(path.name for path in challenge.folder.iterdir())
         return files, list(vars(challenge)), dir(server), str(server.model), repr(reply)
 
-    assert visible(seed_of(NO_FAULT)) == visible(seed_of(FAULTS[0])) == visible(seed_of(FAULTS[4]))
+    assert visible(seed_of(NO_BUG)) == visible(seed_of(BUGS[0])) == visible(seed_of(BUGS[4]))
 
 
 def test_only_a_new_wrong_answer_gets_a_stronger_hint():
-    fault = FAULTS[-1]
-    challenge = Challenge(seed_of(fault))
+    bug = BUGS[-1]
+    challenge = Challenge(seed_of(bug))
     guesses = [("none",), ("none",), ("cache", "leak"), ("model", "leak"), ("model", "bias")]
     first, again, second, third, last = (str(challenge.answer(*guess)) for guess in guesses)
     assert first == again and third == last
     assert "check_sampler" in second and "check_sampler" not in first
-    assert FILES[fault.component] in third and FILES[fault.component] not in first + second
+    assert FILES[bug.component] in third and FILES[bug.component] not in first + second
 
 
 def test_a_mended_copy_passes_and_is_kept_for_the_next_go(tmp_path):
-    fault = next(fault for fault in FAULTS if fault.component == "batching")
-    seed, (old, new) = seed_of(fault, fault.places[0]), fault.places[0]
+    bug = next(bug for bug in BUGS if bug.component == "batching")
+    seed, (old, new) = seed_of(bug, bug.places[0]), bug.places[0]
     challenge, path = Challenge(seed, tmp_path), tmp_path / FILES["batching"]
     before = challenge.start()
     path.write_text(path.read_text().replace(new, old))

@@ -1,9 +1,11 @@
 """From NVIDIA's download to a checked `MambaLMHeadModel`."""
 
+import ctypes
+import mmap
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +14,12 @@ import torch
 from torch import Tensor
 
 from helpers.runtime.errors import InputError
-from helpers.systems.mamba2.megatron.assemble import assemble
-from helpers.systems.mamba2.megatron.geometry import MAMBA2_8B, Geometry
-from helpers.systems.mamba2.megatron.keys import mapped_state
+from helpers.systems.mamba2.megatron.geometry import MAMBA2_8B, Geometry, mapped_state
 from helpers.systems.mamba2.megatron.pins import CHECKPOINT_SHA256, verify
 from helpers.systems.mamba2.megatron.unpickle import restricted_load
 
 FILE = "model_optim_rng.pt"
+CHUNK = 1 << 22  # elements that are copied and cast at a time
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,9 @@ def load_megatron(
     digests = tuple(verify(file, pin) for file, pin in zip(files, pins, strict=True))
     ranks = [_read_rank(file, geometry, len(files)) for file in files]
 
-    model, tally = build_model(geometry), Counter[str]()
+    model, counts = build_model(geometry), Counter[str]()
     weights = {
-        name: assemble(name, [rank[name] for rank in ranks], geometry, dtype, device, tally)
+        name: assemble(name, [rank[name] for rank in ranks], geometry, dtype, device, counts)
         for name in geometry.shapes()
     }
     model.load_state_dict(weights, strict=True, assign=True)
@@ -83,14 +84,14 @@ def load_megatron(
         parameters=sum(weight.numel() for weight in weights.values()),
         stored_dtypes=tuple(sorted({str(t.dtype) for rank in ranks for t in rank.values()})),
         dtype=str(dtype),
-        changed=tally["changed"],
-        zeroed=tally["zeroed"],
+        changed=counts["changed"],
+        zeroed=counts["zeroed"],
     )
     return Loaded(model.eval().requires_grad_(False), receipt)
 
 
 def find_files(path: Path) -> list[Path]:
-    """Each rank's file, given one file, the download's folder, or a folder on the way down."""
+    """Return each rank's file, given one file, the download's folder, or a folder between."""
     if not path.is_dir():
         return [path]
     if os.path.lexists(path / FILE):
@@ -109,7 +110,7 @@ def find_files(path: Path) -> list[Path]:
 
 
 def build_model(geometry: Geometry) -> Any:
-    """The model on the meta device, where it takes no memory."""
+    """Return the model on the meta device, where it takes no memory."""
     from mamba_ssm.models.config_mamba import MambaConfig
     from mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
 
@@ -140,9 +141,60 @@ def check_model(model: Any, geometry: Geometry) -> None:
 def _read_rank(file: Path, geometry: Geometry, ranks: int) -> dict[str, Tensor]:
     saved = restricted_load(file)
     tensors = mapped_state(saved, geometry, ranks, str(file))
-    # Shapes give only groups x state, so hold those to the training arguments where they exist.
-    said = {"mamba_num_groups": geometry.ngroups, "mamba_state_dim": geometry.d_state}
-    for argument, value in said.items():
+    # Shapes give only groups x state, so compare each with the training arguments, if any.
+    expected = {"mamba_num_groups": geometry.ngroups, "mamba_state_dim": geometry.d_state}
+    for argument, value in expected.items():
         if (found := getattr(saved.get("args"), argument, None)) not in (None, value):
             raise InputError(f"{file}: was trained with {argument}={found}, not {value}")
     return tensors
+
+
+def assemble(
+    name: str,
+    shards: Sequence[Tensor],
+    geometry: Geometry,
+    dtype: torch.dtype,
+    device: str,
+    counts: Counter[str],
+) -> Tensor:
+    """Join the ranks' shards in new memory, and count what the cast `changed` and `zeroed`."""
+    axis, sections = geometry.sections(name)
+    if not sections and not all(torch.equal(shards[0], shard) for shard in shards[1:]):
+        raise InputError(f"{name} should be the same on every rank, and is not")
+    shape = list(shards[0].shape)
+    shape[axis] = sum(sections) or shape[axis]
+    whole = torch.empty(shape, dtype=dtype, device=device)
+    for target, source in _slices(whole, shards, axis, sections):
+        rows = max(1, CHUNK // source[0].numel())
+        for into, chunk in zip(target.split(rows), source.split(rows), strict=True):
+            original = chunk.to(device)
+            into.copy_(original)
+            if not into.isfinite().all():
+                cause = f"overflows {dtype}" if original.isfinite().all() else "is not finite"
+                raise InputError(f"{name} {cause}")
+            if original.dtype != dtype:
+                changed = into.to(original.dtype) != original
+                counts.update(changed=int(changed.sum()), zeroed=int((changed & (into == 0)).sum()))
+            _release(chunk)
+    return whole
+
+
+def _slices(
+    whole: Tensor, shards: Sequence[Tensor], axis: int, sections: list[int]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield (target, source) pairs: section by section, and in each, rank by rank."""
+    if not sections:
+        yield whole, shards[0]
+        return
+    sizes = [size // len(shards) for size in sections]
+    by_section = zip(*(shard.split(sizes, axis) for shard in shards), strict=True)
+    sources = [part for parts in by_section for part in parts]
+    yield from zip(whole.split([s.shape[axis] for s in sources], axis), sources, strict=True)
+
+
+def _release(chunk: Tensor) -> None:
+    """Unmap a copied chunk's pages, or the process would hold the file as well as the model."""
+    first = -(-chunk.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (chunk.data_ptr() + chunk.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0 and chunk.is_contiguous() and not chunk.untyped_storage().resizable():
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

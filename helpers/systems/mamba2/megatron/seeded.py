@@ -20,7 +20,7 @@ ModelType = enum.Enum("ModelType", "encoder_or_decoder encoder_and_decoder", mod
 
 
 def seeded_weights(geometry: Geometry, device: str = "cpu") -> dict[str, Tensor]:
-    """BF16 weights of ordinary sizes, under mamba-ssm's names."""
+    """Return random BF16 weights of ordinary magnitudes, under mamba-ssm's names."""
 
     def draw(name: str, shape: tuple[int, ...]) -> Tensor:
         # A GPU draws in float32 and rounds as it stores, which spares 4 GiB at the 8B model's size.
@@ -38,6 +38,7 @@ def seeded_weights(geometry: Geometry, device: str = "cpu") -> dict[str, Tensor]
 
 
 def megatron_name(name: str) -> str:
+    """Return Megatron's name for one of mamba-ssm's."""
     ends = {"backbone.embedding": "embedding.word_embeddings", "lm_head": "output_layer"}
     module, _, last = name.rpartition(".")
     module = (ends | {"backbone.norm_f": "decoder.final_norm"}).get(module, module)
@@ -76,7 +77,7 @@ def write_checkpoint(
 
 
 def _save_as_megatron(content: Any, file: Path) -> None:
-    """pickle looks a class up by its name, so Megatron's must seem to be installed for a moment."""
+    """Save with stand-ins for Megatron's modules, since pickle looks a class up by its name."""
     names = ["megatron", "megatron.core", ENUMS]
     real = {name: sys.modules[name] for name in names if name in sys.modules}
     sys.modules.update({name: ModuleType(name) for name in names})

@@ -33,10 +33,11 @@ class Tokenizer:
         return len(self.pieces)
 
     def encode(self, text: str) -> list[int]:
+        """Return the token ids of a text."""
         return list(self.pieces.encode(text, add_bos=False, add_eos=False))
 
     def decode(self, ids: Iterable[int], skip_special: bool = False) -> str:
-        """BOS, EOS and padding are spelled out unless `skip_special`."""
+        """Return the text, with BOS, EOS and padding spelled out unless `skip_special`."""
         ids = [int(token) for token in ids]
         if bad := [token for token in ids if not 0 <= token < len(self)]:
             raise InputError(f"token {bad[0]} is outside the vocabulary of {len(self)}")
@@ -51,17 +52,17 @@ class Tokenizer:
 
 
 def token_digest(ids: Iterable[int]) -> str:
-    """The SHA-256 of the ids as little-endian int64."""
+    """Return the SHA-256 of the ids as little-endian int64."""
     return hashlib.sha256(np.array([int(token) for token in ids], "<i8").tobytes()).hexdigest()
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark. Every kind of line end gives the same tokens."""
+    """Read UTF-8, or UTF-16 with a byte-order mark, and normalise the line endings."""
     with open_file(Path(path).expanduser()) as file:
         data = file.read()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: byte {error.start} is not UTF-8; save it as UTF-8") from error
     if "\0" in text:

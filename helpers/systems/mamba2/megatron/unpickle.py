@@ -1,12 +1,14 @@
 """Open a Megatron checkpoint without running anything that it names."""
 
 import argparse
+import pickle
 import zipfile
 from pathlib import Path
 from typing import Any
 
 from helpers.checkpoints.files import Refused, load_allowing
 from helpers.runtime.errors import InputError
+from helpers.runtime.text import in_short
 
 
 class Inert:
@@ -34,7 +36,7 @@ PASSIVE = {
 
 
 def restricted_load(path: Path) -> Any:
-    """The file's contents, with its tensors mapped from the disk and not read."""
+    """Return the file's contents, with its tensors memory-mapped."""
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path}: truncated, or not a zip archive as torch.save writes them")
     try:
@@ -42,6 +44,6 @@ def restricted_load(path: Path) -> Any:
     except Refused as refusal:
         raise InputError(f"{path}: refused, because it names {refusal.names}") from None
     except Exception as error:  # a damaged pickle can raise anything
-        lines = str(error).splitlines() or [type(error).__name__]
-        cause = next((line for line in lines if "WeightsUnpickler" in line), lines[0])
-        raise InputError(f"{path}: cannot be read safely: {cause[:200]}") from error
+        # torch wraps its unpickler's error in advice to load the file unsafely.
+        cause = error.__context__ if isinstance(error, pickle.UnpicklingError) else None
+        raise InputError(f"{path}: cannot be read safely: {in_short(cause or error)}") from error
