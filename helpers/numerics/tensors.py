@@ -150,10 +150,15 @@ def bitwise_equal(a: Shaped[Tensor, "..."], b: Shaped[Tensor, "..."]) -> bool:
 def random_grad_like(output: Shaped[Tensor, "*shape"], seed: int = 0) -> Shaped[Tensor, "*shape"]:
     """Return a seeded `grad_output` that is the same in every dtype and on every device.
 
-    A constant one would hide bugs: its gradient through a softmax, for one, is zero.
+    A constant one would hide bugs: its gradient through a softmax, for one, is zero. The
+    gradients in saved traces rest on these very values, so they must not change.
     """
-    values = torch.randn(output.shape, generator=torch.Generator().manual_seed(seed))
-    return values.bfloat16().to(output)
+    if output.is_complex():
+        return torch.view_as_complex(
+            random_grad_like(torch.view_as_real(output.resolve_conj()), seed)
+        )
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(output.shape, generator=generator, device="cpu").bfloat16().to(output)
 
 
 def require_float_dtype(dtype: torch.dtype | None) -> None:

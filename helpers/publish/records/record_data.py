@@ -16,6 +16,7 @@ COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozense
 RENAMED = {
     ("helpers.checkpoints.audit", "Finding"): "AuditFinding",
     ("helpers.checkpoints.audit_report", "Finding"): "AuditFinding",
+    ("helpers.checks.kernels.case", "Case.given"): "named_args",
     ("helpers.checks.kernels.case", "Case.incoming"): "grad_outputs",
     ("helpers.numerics.diagnosis.finding", "Finding"): "DiagnosisFinding",
 }
