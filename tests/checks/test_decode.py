@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ def check(eager, change):
     return check_decode(eager, graphed, SCHEDULE, vocab_size=50)
 
 
-def nudge(steps):
+def off_by_a_ulp(steps):
     steps[1][1] *= 1 + torch.finfo(steps[0].dtype).eps
 
 
@@ -34,15 +35,15 @@ def test_the_control(eager):
 
 
 def test_a_last_bit_is_located_and_explained(eager):
-    result = check(eager, nudge)
+    result = check(eager, off_by_a_ulp)
     assert (result.first.phase, result.first.step, result.first.row) == (2, 1, 1)
     assert result.first.rounding and result.ok
 
 
 @pytest.mark.parametrize("factor", [1.3, float("nan")])
-def test_early_rounding_does_not_excuse_a_later_fault(eager, factor):
+def test_early_rounding_does_not_excuse_a_later_bug(eager, factor):
     def change(steps):
-        nudge(steps)
+        off_by_a_ulp(steps)
         steps[3][0] *= factor
 
     result = check(eager, change)
@@ -161,3 +162,93 @@ def test_upcast_outputs_are_judged_in_the_precision_that_made_them(after):
     rounded = report(store=lambda values: values * 3 / 3)
     assert rounded.findings == {"rounding"} and "upcast" in str(rounded)
     assert not report(drop=1).ok
+
+
+@pytest.mark.parametrize(
+    "lossless",
+    [
+        lambda: torch.zeros(4, dtype=torch.uint8).copy_(torch.ones(4, dtype=torch.uint8)),
+        lambda: torch.ones(4, 4).tril().to(torch.uint8),
+        lambda: torch.ones(4).half(),
+        lambda: torch.arange(4.0).round(),
+    ],
+    ids=["bytes", "a mask", "a short constant", "whole numbers"],
+)
+def test_a_cast_that_loses_nothing_is_not_called_quantisation(lossless):
+    def store(values):
+        lossless()
+        return values * 1.01
+
+    report = check_decode(attention(), attention(store), SCHEDULE, vocab_size=50)
+    assert report.findings == {"wrong"} and "rounds values" not in str(report)
+
+
+def test_a_quantised_buffer_is_named_but_not_blamed():
+    def store(values):
+        return torch.empty_like(values, dtype=torch.float8_e4m3fn).copy_(values).float()
+
+    text = str(check_decode(attention(), attention(store), SCHEDULE, vocab_size=50))
+    assert "rounds values to float8_e4m3fn" in text and "could not be switched off" in text
+
+
+@pytest.mark.parametrize(("ulps", "ok"), [(4, True), (6, False)])
+def test_an_error_that_points_every_way_may_be_five_ulps(ulps, ok):
+    table = torch.randn(50, 32)
+
+    def decoder(size):
+        factors = 1 + size * torch.tensor([1, -1]).repeat(16)
+        return lambda tokens, prompt: [table[ids] * factors for ids in tokens.T[prompt:]]
+
+    wrong = decoder(ulps * torch.finfo(torch.bfloat16).eps)
+    assert check_decode(decoder(0), wrong, SCHEDULE, vocab_size=50, dtype=torch.bfloat16).ok == ok
+
+
+def test_the_report_leads_with_its_verdict_and_ends_with_the_versions(eager):
+    for change, verdict in [
+        (lambda steps: None, "ok: no findings"),
+        (off_by_a_ulp, "ok: rounding"),
+        (lambda steps: steps[1:], "NOT OK: wrong"),
+    ]:
+        lines = str(check(eager, change)).splitlines()
+        assert lines[0] == verdict and lines[-1].startswith("versions: torch")
+
+
+def test_a_phase_in_which_rounding_would_explain_anything_does_not_pass():
+    stated = dict(vocab_size=50, dtype=torch.float8_e4m3fn)
+    report = check_decode(attention(), attention(in_fp8), SCHEDULE, **stated)
+    assert not report and report.skipped == {0, 1, 2}
+    assert str(report).startswith("NOT OK: undecided")
+
+
+class TakesTwoArguments(Exception):
+    """It pickles, but does not unpickle."""
+
+    def __init__(self, layer, slot):
+        super().__init__(f"layer {layer} has no slot {slot}")
+
+
+@pytest.mark.parametrize("error", [KeyError(3), TakesTwoArguments(1, 2), OSError(lambda: 0)])
+def test_the_report_pickles_whatever_the_decoder_raised(eager, error):
+    def fail(steps):
+        raise error
+
+    report = check(eager, fail)
+    loaded = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(report))))
+    assert report.first.error is error and loaded.to_json() == report.to_json()
+    assert isinstance(loaded.first.error, KeyError) == isinstance(error, KeyError)
+
+
+def test_a_noise_run_that_fails_excuses_nothing_and_says_why(eager):
+    calls = []
+
+    def only_once(tokens, prompt):
+        calls.append(1)
+        if len(calls) > 1:
+            raise RuntimeError("the pool is empty")
+        return eager(tokens, prompt)
+
+    def graphed(tokens, prompt):
+        return [1.03 * step for step in eager(tokens, prompt)]
+
+    report = check_decode(only_once, graphed, SCHEDULE[:1], vocab_size=50)
+    assert not report and "could not measure the noise: RuntimeError: the pool" in str(report)

@@ -1,6 +1,7 @@
-"""Each finding has a planted fault, and the same function without the fault is its control."""
+"""Each finding has a planted bug, and the same function without the bug is its control."""
 
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ def requests(request):
 
 
 def exact(x):
-    """A causal layer in float64: a running mean, a product and a squashing."""
+    """A causal layer in float64: a running mean, a matmul and a squashing."""
     x = x.double()
     mean = x.cumsum(0) / torch.arange(1, len(x) + 1)[:, None]
     return torch.tanh(((x + mean)[:, :, None] * WEIGHT).sum(1))
@@ -118,13 +119,13 @@ def test_looking_one_token_ahead_leaks_the_future(requests):
     assert allowed.ok and allowed.skipped == {"future-leak", "inaccurate"}
 
 
-def test_another_order_of_summation_is_rounding(requests):
-    def product(x, pieces):
+def test_another_reduction_order_is_rounding(requests):
+    def matmul(x, pieces):
         terms = x[:, :, None] * WEIGHT.to(x.dtype)
         return sum(part.sum(1) for part in terms.chunk(pieces, dim=1))
 
     def run(batch):
-        return [product(x, len(batch)) for x in batch]
+        return [matmul(x, len(batch)) for x in batch]
 
     report = diagnose(run, requests, oracle=lambda x: x.double() @ WEIGHT)
     assert report.findings == {"rounding"} and report.ok
@@ -138,8 +139,31 @@ def test_unmasked_left_padding_is_layout(requests):
     assert findings(run, requests) == {"layout"}
 
 
-def test_a_wrong_scale_is_inaccurate(requests):
-    assert findings(lambda batch: [1.05 * y for y in clean(batch)], requests) == {"inaccurate"}
+@pytest.mark.parametrize("scale", [0.97, 1.03, 1.05])
+def test_a_wrong_scale_is_inaccurate(requests, scale):
+    assert findings(lambda batch: [scale * y for y in clean(batch)], requests) == {"inaccurate"}
+
+
+@pytest.mark.parametrize(
+    ("name", "ulps", "ok"),
+    [
+        ("layout", 4, True),
+        ("layout", 6, False),
+        ("inaccurate", 10, True),
+        ("inaccurate", 14, False),
+    ],
+)
+def test_the_limits_for_token_ids(name, ulps, ok):
+    table = torch.randn(50, 32)
+    factors = 1 + ulps * torch.finfo(torch.bfloat16).eps * torch.tensor([1, -1]).repeat(16)
+
+    def run(batch):
+        exact_here = name == "layout" and len(batch) == 1
+        return [table[ids] * (1 if exact_here else factors) for ids in batch]
+
+    requests = [torch.arange(9), torch.arange(9, 14)]
+    report = diagnose(run, requests, oracle=lambda ids: table[ids], dtype=torch.bfloat16)
+    assert report.findings - {"rounding"} == (set() if ok else {name})
 
 
 def test_one_wrong_token_is_inaccurate_and_named(requests):
@@ -186,7 +210,7 @@ def test_token_ids_are_drawn_from_the_requests(kind):
     assert seen == {5, 7, 42, 900}
 
 
-def test_reused_buffers_and_changed_inputs_are_no_fault(requests):
+def test_reused_buffers_and_changed_inputs_are_no_bug(requests):
     before = [x.clone() for x in requests]
     out = torch.zeros(200, WIDTH, dtype=requests[0].dtype)
 
@@ -325,7 +349,7 @@ def test_a_layout_taken_from_the_first_request_is_found_in_any_order(lengths):
     assert findings(run, [torch.randn(n, WIDTH) for n in lengths]) == {"layout"}
 
 
-def test_a_fault_past_the_given_batch_size_is_found(requests):
+def test_a_bug_past_the_given_batch_size_is_found(requests):
     def run(batch):
         return clean(
             [batch[index % 4] * (index < 4) if index > 3 else x for index, x in enumerate(batch)]
@@ -334,7 +358,7 @@ def test_a_fault_past_the_given_batch_size_is_found(requests):
     assert findings(run, requests) == {"layout"}
 
 
-def test_a_fault_past_the_given_lengths_is_found(requests):
+def test_a_bug_past_the_given_lengths_is_found(requests):
     def restarts(batch):
         return [torch.cat(clean(x.split(32))) for x in batch]
 
@@ -377,14 +401,14 @@ def test_requests_keep_their_dtype(dtype, kind):
     assert not report.notes
 
 
-@pytest.mark.parametrize("given", [lambda x: x, np.asarray])
-def test_requests_keep_their_strides(given):
+@pytest.mark.parametrize("convert", [lambda x: x, np.asarray])
+def test_requests_keep_their_strides(convert):
     def packed_rows(batch):
         return [torch.as_tensor(x).as_strided(x.shape, (8, 1)) for x in batch]
 
     sliced = [torch.randn(n, 24)[:, :8] for n in (5, 3)]
     for requests, ok in [(sliced, False), ([x.contiguous() for x in sliced], True)]:
-        assert diagnose(packed_rows, list(map(given, requests)), oracle=lambda x: x).ok == ok
+        assert diagnose(packed_rows, list(map(convert, requests)), oracle=lambda x: x).ok == ok
 
 
 def test_an_upcast_result_is_explained():
@@ -409,3 +433,24 @@ def test_the_work_grows_about_as_the_number_of_requests():
 def test_a_function_that_ignores_its_requests_has_not_been_searched_for_leaks(requests):
     report = diagnose(lambda batch: clean(requests), requests)
     assert "does run use its argument" in report.reasons["leak"]
+
+
+def test_a_failing_report_pickles(requests):
+    report = diagnose(leaky, requests)
+    assert str(pickle.loads(pickle.dumps(report))) == str(report)
+
+
+def test_an_experiment_that_cannot_be_watched_says_why(requests):
+    def run(batch):
+        if torch._C._len_torch_dispatch_stack():
+            raise RuntimeError("no dispatch modes here")
+        return leaky(batch)
+
+    report = diagnose(run, requests)
+    assert "leak" in report.findings
+    assert "could not replay the routing: run raised RuntimeError: no dispatch" in str(report)
+
+
+def test_a_report_covers_only_what_ran(requests):
+    report = diagnose(lambda batch: [x + torch.randn_like(x) for x in batch], requests)
+    assert report.covered.startswith("non-finite, nondeterministic, stale-state; ")

@@ -163,3 +163,12 @@ def test_a_mask_or_an_infinite_setting_in_an_object_is_no_finding():
     kept = SimpleNamespace(mask=torch.full((3, 3), -torch.inf).triu(1), limit=(0.0, np.inf))
     kept.itself = kept
     assert first_nonfinite(Apply(lambda x: (x, kept)), torch.ones(2)) is None
+
+
+def test_any_callable_can_be_searched():
+    found = first_nonfinite(lambda x: (x - 2).log(), torch.ones(3))
+    assert (found.module, found.operation) == ("", "aten.log")
+    assert first_nonfinite(torch.sqrt, torch.zeros(3, requires_grad=True)).backward
+    assert first_nonfinite(torch.exp, torch.ones(3)) is None
+    model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Softmax(0))
+    assert first_nonfinite(model.forward, torch.full((3,), -torch.inf)).module == "1"

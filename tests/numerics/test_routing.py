@@ -1,4 +1,4 @@
-"""Mixtures of experts: their rounding is no leak, and a near-tie is no fault."""
+"""Mixtures of experts: their rounding is no leak, and a near-tie is no bug."""
 
 import copy
 
@@ -13,8 +13,8 @@ DTYPES = [torch.float32, torch.bfloat16]
 EXPERTS, WIDTH = 4, 32
 
 
-def product(x, weight):
-    """A kernel that cuts its sum differently for each number of rows."""
+def matmul(x, weight):
+    """A kernel that picks another split-K for each number of rows."""
     terms = x.float()[:, :, None] * weight.float()
     return sum(part.sum(1).to(x.dtype) for part in terms.chunk(1 + len(x) % 3, dim=1))
 
@@ -31,7 +31,7 @@ def serving(dtype, route, leak=0.0, capacity=None):
         y = torch.zeros_like(x)
         for expert in range(EXPERTS):
             rows = (chosen == expert).nonzero()[:capacity, 0]
-            y[rows] = product(x[rows], weights[expert])
+            y[rows] = matmul(x[rows], weights[expert])
         outputs = y.split(lengths)
         return [y + leak * table[batch[i - 1][-1]] * (i > 0) for i, y in enumerate(outputs)]
 
@@ -123,11 +123,11 @@ def test_every_tool_judges_a_choice_by_its_margin(choose, tilt, near):
 
 
 @pytest.mark.parametrize(("tilt", "near"), [(1e-4, True), (0.05, False)])
-def test_one_near_tie_is_no_fault_of_a_served_or_decoded_model(tilt, near):
+def test_one_near_tie_is_no_bug_of_a_served_or_decoded_model(tilt, near):
     right, other = tilted(CHOOSERS["topk"], tilt)
     ids = torch.arange(50)
-    tips = (right(ids) != other(ids)).any(1)
-    ids = torch.cat([ids[tips][:1], ids[~tips]])
+    flips = (right(ids) != other(ids)).any(1)
+    ids = torch.cat([ids[flips][:1], ids[~flips]])
 
     def decoder(model):
         return lambda tokens, prompt: [model(ids[:4]), model(ids[4:8])]

@@ -29,7 +29,7 @@ def test_text_and_features_keep_their_form():
 
 @given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=6), min_size=1, max_size=4))
 def test_no_one_request_or_token_can_be_dropped(batch):
-    def fails(some):  # an erratic fault, which shrinking cannot assume anything about
+    def fails(some):  # an erratic bug, which shrinking cannot assume anything about
         assert some and all(some)
         return some == batch or hash(tuple(map(tuple, some))) % 3 == 0
 
