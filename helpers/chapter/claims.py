@@ -1,7 +1,8 @@
 """A chapter's conclusions, each checked where it is made, and the conditions that they state."""
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from helpers.chapter import replay
@@ -9,7 +10,6 @@ from helpers.chapter.claim_cards import details, show_claim
 from helpers.chapter.claim_status import check_mend, worded
 from helpers.needs import Need
 from helpers.runtime.machine import version
-from helpers.values import has_nan, plain
 
 
 class Condition(NamedTuple):
@@ -123,3 +123,31 @@ def error_of(call: Callable[[], Any]) -> str:
     except Exception as error:
         return f"{type(error).__name__}: {error}".removesuffix(": ")
     return "no error"
+
+
+def plain(value: Any) -> Any:
+    """Return the value as strict JSON. NaN and infinity become text, and sets sorted lists."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        value = sorted(value)
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise TypeError(f"a value must be numbers, text or lists of them, not {type(value).__name__}")
+
+
+def has_nan(value: Any) -> bool:
+    """Return whether there is a NaN anywhere in a value. `plain` would turn it into text."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple | set | frozenset):
+        return any(map(has_nan, value))
+    return isinstance(value, float) and math.isnan(value)
