@@ -11,7 +11,7 @@ from jaxtyping import Int, Shaped
 from torch import Tensor
 
 from helpers.numerics.comparison import Comparison, compare
-from helpers.numerics.judge import ID_STEPS, Judge, Reference
+from helpers.numerics.judge import ID_ULPS, Judge, Reference
 from helpers.numerics.report import Printable, Report
 from helpers.numerics.tensors import as_tensor, first_bad_row, require_float_dtype
 from helpers.numerics.working_dtype import working_dtype
@@ -170,7 +170,7 @@ class _Differing:
 
     def judge(self, dtype: torch.dtype) -> Outcome:
         """Return the outcome: "rounding", "wrong" or "undecided"."""
-        judge = Judge(self.actual, self.graphed, dtype, ID_STEPS["layout"])
+        judge = Judge(self.actual, self.graphed, dtype, ID_ULPS["layout"])
         excess = judge.first_excess([Reference(self.expected, lambda seed: self.eager())])
         outcome = self.outcome
         if excess:

@@ -21,7 +21,7 @@ from helpers.numerics.working_dtype import Unquantised
 from helpers.runtime.text import counted
 
 # Token ids cannot be perturbed, so a function of them may be off by this many ULPs in any case.
-ID_STEPS = {"layout": 5, "inaccurate": 12}
+ID_ULPS = {"layout": 5, "inaccurate": 12}
 NOISE_RUNS = 3
 
 Parts = list[Shaped[Tensor, "rows ..."]]

@@ -38,7 +38,7 @@ from helpers.numerics.diagnosis.batched_function import Batch, BatchedFunction
 from helpers.numerics.diagnosis.isolation import Routing, Trial
 from helpers.numerics.diagnosis.report import first_change
 from helpers.numerics.distances import distance
-from helpers.numerics.judge import ID_STEPS, Judge, Reference
+from helpers.numerics.judge import ID_ULPS, Judge, Reference
 from helpers.numerics.nonfinite import first_nonfinite
 from helpers.numerics.report import ReportBuilder, Skip, noting_failure
 from helpers.numerics.tensors import first_bad_row
@@ -173,7 +173,7 @@ class Experiments:
         rows = actual.rows
         reference = self._reference(expected)[-rows:]
         logits = actual.run()
-        judge = Judge([logits], lambda: [actual.run()], self.dtype, ID_STEPS["layout"])
+        judge = Judge([logits], lambda: [actual.run()], self.dtype, ID_ULPS["layout"])
         excess = judge.first_excess([Reference([reference], lambda _: [expected.run()[-rows:]])])
         self.report.notes += judge.notes
         if excess is not None:

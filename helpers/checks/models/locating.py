@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from helpers.checks.models.paths import Ids
 from helpers.checks.models.scenarios import RunError, Sample, Scenario, Slot
 from helpers.numerics.distances import ONE_ROW, as_rows, distance
-from helpers.numerics.judge import ID_STEPS
+from helpers.numerics.judge import ID_ULPS
 from helpers.numerics.nested import tensors_in
 from helpers.numerics.shrinking import shrink
 from helpers.numerics.tolerance import Tolerance
@@ -68,7 +68,7 @@ def smallest_sample(found: Mismatch, dtype: torch.dtype) -> Sample:
     parts = [sample.prompt, sample.rest] if "prompt" in used else [sample.ids]
     if "other" in used:
         parts.append(sample.other)
-    tolerance, error = Tolerance(dtype, ID_STEPS["layout"]), min(found.error, 1.0)
+    tolerance, error = Tolerance(dtype, ID_ULPS["layout"]), min(found.error, 1.0)
     # In place of the noise: the error must stay clear of the limit, or else nearly as large.
     least_error = max(min(ONE_ROW * found.limit, error / 2), error / FAINTER)
     calls_left = min(MOST_CALLS, 4 + MOST_TOKENS // found.actual.length)

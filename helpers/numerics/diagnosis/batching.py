@@ -22,7 +22,7 @@ from helpers.numerics.diagnosis.batched_function import (
 )
 from helpers.numerics.diagnosis.isolation import has_a_row_per_token, prefixes
 from helpers.numerics.diagnosis.report import DiagnosisBuilder, DiagnosisFinding, first_change
-from helpers.numerics.judge import ID_STEPS, Judge, Reference
+from helpers.numerics.judge import ID_ULPS, Judge, Reference
 from helpers.numerics.report import Skip
 from helpers.numerics.tensors import coarsest, first_bad_row, is_fp8
 from helpers.runtime.text import counted, in_short, some_of
@@ -176,7 +176,7 @@ class Batching:
     ) -> DiagnosisFinding | None:
         """Return a finding at the first token whose error rounding does not explain."""
         builder = self.builder
-        judge = Judge(actual, rerun, self._dtypes[name], 1 if self.fn.floats else ID_STEPS[name])
+        judge = Judge(actual, rerun, self._dtypes[name], 1 if self.fn.floats else ID_ULPS[name])
         excess = judge.first_excess(references)
         builder.notes += [f"{description}: {note}" for note in judge.notes]
         builder.loosest = max(builder.loosest, judge.loosest)

@@ -13,7 +13,7 @@ import torch
 
 from helpers.numerics.diagnosis.batched_function import Batch, BatchedFunction, Request, Run, upcast
 from helpers.numerics.diagnosis.report import DiagnosisBuilder, DiagnosisFinding, first_change
-from helpers.numerics.judge import ID_STEPS, Judge, Reference
+from helpers.numerics.judge import ID_ULPS, Judge, Reference
 from helpers.numerics.report import Skip, noting_failure
 from helpers.numerics.ties import OpRecorder, Steer, replaying
 from helpers.runtime.text import some_of
@@ -202,7 +202,7 @@ class Routing:
         def original(seed: int | None) -> Batch:
             return trial.watched(trial.run(fn.perturbed(fn.requests, self.dtype, seed)))
 
-        ulps = 1 if fn.floats else ID_STEPS["layout"]
+        ulps = 1 if fn.floats else ID_ULPS["layout"]
         judge = Judge(actual, lambda: trial.watched(trial.run(trial.batch)), self.dtype, ulps)
         excess = judge.first_excess([Reference(before, original)])
         fn.notes += judge.notes
