@@ -1,6 +1,8 @@
 """The book's own files."""
 
+import ast
 import doctest
+import inspect
 import json
 import math
 import re
@@ -202,3 +204,29 @@ def test_every_chapter_has_a_record_that_its_page_can_be_drawn_from(case):
     assert [claim["id"] for claim in on_the_cpu if claim["depends_on"] == "card"] == []
     said = PROJECT.notebook(case).metadata.casebook.get("gpu_peak_gib", math.inf)
     assert (record.facts.environment.peak_gpu_bytes or 0) <= said * 2**30
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda p: p.stem)
+def test_what_a_notebook_takes_from_helpers_exists_on_its_gpu_paths_too(path):
+    """CI never executes those paths, so a rename would otherwise show only on a GPU."""
+    cells = code_cells(read_notebook(path))
+    nodes = [node for cell in cells for one in statements_of(cell) for node in ast.walk(one)]
+    imported = {}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "helpers":
+            exec(ast.unparse(node), imported)
+    shadowed = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    shadowed |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+
+    def resolved(node):
+        if isinstance(node, ast.Name) and node.id not in shadowed:
+            return imported.get(node.id)
+        if isinstance(node, ast.Attribute) and inspect.ismodule(module := resolved(node.value)):
+            return getattr(module, node.attr)
+        return None
+
+    assert sum(resolved(node) is not None for node in nodes) > 5
+    for call in (node for node in nodes if isinstance(node, ast.Call)):
+        if inspect.isfunction(function := resolved(call.func)):
+            keywords = [keyword.arg for keyword in call.keywords if keyword.arg]
+            inspect.signature(function).bind_partial(**dict.fromkeys(keywords))

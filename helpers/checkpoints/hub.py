@@ -56,8 +56,9 @@ def open_checkpoint(
     except RemoteEntryNotFoundError as error:
         raise InputError(f"{source}: {_what_it_lacks(source, error.response.url.path)}") from error
     except Exception as error:  # the hub client's errors, its own and httpx's, share no base class
+        cause = in_short(error, first_line=True)
         raise InputError(
-            f"{source}: no such folder, and the hub did not give it: {in_short(error)}"
+            f"{source}: no such folder, and the hub did not give it: {cause}"
         ) from error
     return Checkpoint(folder)
 

@@ -9,9 +9,14 @@ def one_line(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def in_short(error: BaseException | None, longest: int = 240) -> str:
-    """Return an exception's type and message as one line of bounded length."""
-    message = " ".join(str(error).split())
+def in_short(error: BaseException | None, longest: int = 240, first_line: bool = False) -> str:
+    """Return an exception's type and message as one line of bounded length.
+
+    Args:
+        first_line: Drop the rest, for a library that follows each cause with general advice.
+    """
+    message = str(error).strip()
+    message = " ".join((message.partition("\n")[0] if first_line else message).split())
     if len(message) > longest:
         message = f"{message[:longest]}..."
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

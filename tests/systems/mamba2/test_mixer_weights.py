@@ -67,7 +67,7 @@ def test_from_the_hub_it_fetches_only_what_it_needs(tmp_path, monkeypatch, mixer
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert torch.equal(load_mixer("some/model", 1).weights["D"], mixer.D)
     assert asked == ["config.json", "model.safetensors", INDEX, "here.safetensors"]
-    with pytest.raises(InputError, match=r"other/model: .* the hub did not give it: 404$"):
+    with pytest.raises(InputError, match=r"other/model: .* the hub did not give it: \w+: 404$"):
         load_mixer("other/model")
 
 
