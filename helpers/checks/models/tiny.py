@@ -42,12 +42,8 @@ LAYER_LISTS = (
     *("attn_layer_indices", "full_attn_idxs", "hybrid_layer_ids", "moe_layers", "mlp_only_layers"),
     *("cross_attention_layers", "local_layer_ids", "global_attn_indexes"),
 )
-FIRST_LAYERS = (
-    "first_k_dense_replace",
-    "num_dense_layers",
-    "max_window_layers",
-    "moe_layer_start_index",
-)
+DENSE_LAYERS = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+FIRST_LAYERS = (*DENSE_LAYERS, "max_window_layers")
 PERIODS = {"attn_layer_period": 2, "attn_layer_offset": 1, "global_attn_every_n_layers": 2}
 PERIODS |= {"sliding_window_pattern": 2, "_sliding_window_pattern": 2}
 LAST_LAYERS, PER_LAYER = "num_kv_shared_layers", "per_layer_config"
@@ -300,11 +296,7 @@ def _one_of_each_kind(settings: Settings, lists: list[str], total: int) -> list[
     for layer in range(total):
         kind = [settings[name][layer] for name in lists]
         kind += [layer in settings[name] for name in LAYER_LISTS if settings.get(name)]
-        kind += [
-            layer < settings[name]
-            for name in FIRST_LAYERS[:2] + FIRST_LAYERS[3:]
-            if settings.get(name)
-        ]
+        kind += [layer < settings[name] for name in DENSE_LAYERS if settings.get(name)]
         kind += [layer >= total - (settings.get(LAST_LAYERS) or 0)]
         # Hybrid layers share their weights, which takes two.
         again = "hybrid" in kind and repr([*kind, False]) in first_of
