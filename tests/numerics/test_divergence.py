@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import first_divergence
+from helpers import PartlyCompared, first_divergence
 from helpers.numerics.trace.record import ModelProgram, record
 from helpers.numerics.trace.store import TensorStore
 
@@ -119,14 +119,14 @@ def test_a_second_maker_is_told_from_the_inheritors(dtype):
     assert [found.layers[i].module for i in drawn["makes"]] == ["1.up", "3.down"]
 
 
-def test_a_fault_between_submodules_is_their_parents():
+def test_a_bug_between_submodules_is_their_parents():
     good, bad, x = two_stacks()
     bad[2].between = torch.tanh
     found = first_divergence(good, bad, x)
     assert (found.module, found.makers) == ("2.down", ("2",)) and "2.down" in found.inheritors
 
 
-def test_other_inputs_are_no_modules_fault():
+def test_other_inputs_are_no_modules_bug():
     good, _, x = two_stacks()
     found = first_divergence(good, good, x, inputs_b=x + 1)
     assert (found.module, found.maker, found.makers) == ("0.up", None, ())
@@ -202,9 +202,10 @@ class SimpleResult:
     x: torch.Tensor
 
 
-def test_a_fault_that_happens_once_is_still_reported():
+@pytest.mark.parametrize("scales", [[3, 1, 1], [3, 1, 3]])
+def test_a_bug_that_spares_the_patched_rerun_is_still_reported(scales):
     good, bad, x = two_stacks()
-    scales = iter([3, 1, 1])
+    scales = iter(scales)
     bad[1].between = lambda hidden: hidden * next(scales)
     assert first_divergence(good, bad, x).module == "1.down"
 
@@ -262,7 +263,7 @@ def test_a_nan_is_blamed_on_its_source_outside_the_selected_rows():
     assert (found.module, found.makers) == ("1", ("0",)) and "aten.div" in str(found)
 
 
-def test_a_tie_that_rounding_makes_in_a_max_pool_is_no_fault():
+def test_a_tie_that_rounding_makes_in_a_max_pool_is_no_bug():
     wide = nn.Sequential(nn.Conv1d(1, 1, 1, bias=False), nn.MaxPool1d(2))
     wide[0].weight.data.fill_(1)
     x = 1 + torch.arange(8.0)[None, None] * 1e-5
@@ -277,3 +278,13 @@ def test_lazy_scripted_and_recurrent_modules():
     good = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
     with pytest.warns(UserWarning, match="1 of 3 modules"), torch.inference_mode():
         assert first_divergence(good, torch.jit.script(good), x) is None
+
+
+def test_results_that_rounding_alone_drives_apart_are_listed_as_inconclusive():
+    class Logistic(nn.Module):
+        def forward(self, x):
+            return 1 - 2 * x * x
+
+    chaos, x = nn.Sequential(*(Logistic() for _ in range(20))), torch.rand(4, 16)
+    with pytest.warns(PartlyCompared, match="result, where rounding could hide any bug"):
+        assert first_divergence(chaos, chaos, x.half().float(), inputs_b=x.half()) is None

@@ -66,12 +66,12 @@ def test_nan_in_both_models_is_not_agreement():
         assert first_divergence(model, model, x) is None
 
 
-def port(names, activation=None, dtype=torch.float32, faulty=1):
+def port(names, activation=None, dtype=torch.float32, buggy=1):
     """Two blocks. `names` are those of the list, of a block's three parts and of the head."""
     torch.manual_seed(0)
     blocks = nn.Sequential()
     for number in range(2):
-        act = activation if activation and number == faulty else nn.SiLU()
+        act = activation if activation and number == buggy else nn.SiLU()
         parts = [nn.Linear(8, 16), act, nn.Linear(16, 8)]
         blocks.append(nn.Sequential(OrderedDict(zip(names[1:4], parts, strict=True))))
     parts = {"embed": nn.Embedding(20, 8), names[0]: blocks, names[4]: nn.Linear(8, 20)}
@@ -85,15 +85,15 @@ NAMES |= {f"layers.*.{old}": f"h.*.{new}" for old, new in zip(OURS[1:4], THEIRS[
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("names", [None, NAMES, {new: old for old, new in NAMES.items()}])
-@pytest.mark.parametrize("faulty", [0, 1])
-def test_a_port_is_paired_by_names_or_by_values(names, dtype, faulty):
+@pytest.mark.parametrize("buggy", [0, 1])
+def test_a_port_is_paired_by_names_or_by_values(names, dtype, buggy):
     seen, right = [], port(THEIRS, dtype=dtype)
     options = dict(names=names, gradients=True, covered=seen.append)
     assert first_divergence(port(OURS), right, IDS, **options) is None
     assert seen[0].modules == seen[0].called and not seen[0].skipped
     assert bool(seen[0].by_value) == (names is None)
-    found = first_divergence(port(OURS), port(THEIRS, nn.Tanh(), dtype, faulty), IDS, names=names)
-    assert (found.maker, found.module_b) == (f"layers.{faulty}.act", f"h.{faulty}.gate")
+    found = first_divergence(port(OURS), port(THEIRS, nn.Tanh(), dtype, buggy), IDS, names=names)
+    assert (found.maker, found.module_b) == (f"layers.{buggy}.act", f"h.{buggy}.gate")
 
 
 def test_a_port_that_orders_its_channels_otherwise_is_right():

@@ -36,7 +36,7 @@ def quietly(*arguments, **options):
     [("GPT2", torch.float32, 0), ("Mamba2", torch.bfloat16, 1), ("Glm4Moe", torch.float16, 14)],
     ids=str,
 )
-def test_a_right_model_passes_and_a_fault_gets_the_live_report(saved, architecture, dtype, seed):
+def test_a_right_model_passes_and_a_bug_gets_the_live_report(saved, architecture, dtype, seed):
     small = Small(architecture, dtype, seed)  # the last one groups its tokens in another order
     trusted = saved(small.trusted, small.ids)
     assert quietly(trusted, saved(small.model, small.ids)) is None
@@ -91,7 +91,7 @@ def test_the_first_call_in_run_order_is_named(saved):
     assert (found.module, found.maker) == ("a", "")
 
 
-def test_a_step_that_moved_into_a_module_is_no_fault_and_hides_none(saved):
+def test_a_step_that_moved_into_a_module_is_no_bug_and_hides_none(saved):
     old = Chain()
     new, old.between = copy.deepcopy(old), 3.0
     new.z.register_forward_hook(lambda module, args, y: 3 * y if args[0].equal(X) else y)
@@ -230,3 +230,25 @@ def test_exact_and_a_trace_without_sensitivity(saved):
     model[2].weight.data *= 1.5
     found = first_divergence(path, model, X.bfloat16())
     assert found.module == "2" and "rule of thumb" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "seed"), [("GPT2", 3), ("Glm4Moe", 100), ("Glm4Moe", 102)]
+)
+def test_a_scale_bug_of_3_percent_inside_a_bfloat16_model_is_found(saved, architecture, seed):
+    small = Small(architecture, torch.bfloat16, seed)  # in the last two, a near-tie flips first
+    trusted = saved(small.trusted, small.ids)
+    assert quietly(trusted, saved(small.model, small.ids)) is None
+    small.after(small.layer(), lambda y: y * 1.03)
+    assert quietly(trusted, saved(small.model, small.ids)).maker == small.layer()
+
+
+def test_an_inner_output_of_another_shape_counts_only_if_harm_follows(saved):
+    def model(inner, outer):
+        return saved(nn.Sequential(Returns(inner), Returns(outer)), X)
+
+    old = model(lambda x: x.exp(), lambda x: x.sum(0))
+    padded = model(lambda x: torch.cat([x.exp(), 0 * x]), lambda x: x.sum(0))
+    with pytest.warns(PartlyCompared, match="0, whose shapes differ"):
+        assert first_divergence(old, padded) is None
+    assert quietly(old, model(lambda x: torch.cat([x, x]).exp(), lambda x: x.sum(0))).module == "0"

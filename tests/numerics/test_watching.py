@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import first_divergence
+from helpers import PartlyCompared, first_divergence
 from helpers.numerics.trace.record import ModelProgram, record
 from helpers.numerics.trace.store import TensorStore
 
@@ -34,7 +34,7 @@ VIEWS = {
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("gradients", [False, True])
-def test_a_stride_fault_shows_at_an_input_and_between_modules(view, gradients):
+def test_a_stride_bug_shows_at_an_input_and_between_modules(view, gradients):
     x, right, wrong = torch.randn(4, 24), Apply(lambda x: x * 2), Apply(ignores_strides)
     assert first_divergence(right, wrong, x, gradients=gradients) is None
     assert first_divergence(right, wrong, view(x), gradients=gradients).maker == ""
@@ -131,7 +131,7 @@ def test_a_model_is_left_as_one_plain_call_leaves_it():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_fault_of_the_first_call_alone_is_found_after_rounding():
+def test_a_bug_of_the_first_call_alone_is_found_after_rounding():
     first = [1.5]
     a = nn.Sequential(nn.Linear(8, 8), Apply(lambda x: x + 0))
     b = nn.Sequential(copy.deepcopy(a[0]).half(), Apply(lambda x: x * (first or [1]).pop()))
@@ -196,7 +196,7 @@ def test_pytorchs_fused_encoder_layer_still_runs(monkeypatch):
     assert "compiled or fused" in str(first_divergence(b, a, x))
 
 
-def test_state_that_cannot_be_restored_excuses_no_fault():
+def test_state_that_cannot_be_restored_excuses_no_bug():
     def counting(scale):
         calls = []
         return nn.Sequential(Apply(lambda x: calls.append(1) or scale * len(calls) ** 3 * x))
@@ -223,3 +223,26 @@ def test_a_gradient_that_is_overwritten_on_its_way_to_the_models_own_input(in_pl
     models = Residual(lambda x: 2 * x), Residual(Double.apply)
     found = first_divergence(*models, torch.randn(2, 4), gradients=True)
     assert (found is not None and found.backward) == in_place
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_an_overwritten_gradient_is_found_after_rounding_too(dtype):
+    class Doubles(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: 2 * x)
+        backward = staticmethod(lambda context, gradient: gradient.mul_(2))
+
+    a, x = Residual(Apply(lambda x: 2 * x)), torch.randn(4, 8)
+    b = copy.deepcopy(a).to(dtype)
+    assert first_divergence(a, b, x, gradients=True) is None
+    b.inner = Apply(Doubles.apply)
+    assert first_divergence(a, b, x, gradients=True).backward
+
+
+def test_a_pass_that_no_rerun_confirms_is_listed_as_such():
+    def model(*factors):
+        return nn.Sequential(*(Apply(lambda x, f=f: x * (1 + f * x.sign())) for f in factors))
+
+    x, options = torch.randn(4, 8), dict(select=lambda y: 2 * y, dtype=torch.bfloat16)
+    with pytest.warns(PartlyCompared, match="rule of thumb: could not isolate .* select does more"):
+        assert first_divergence(model(0, 0), model(0.015, 0.015), x, **options) is None
+    assert first_divergence(model(0, 0), model(0.015, 0.1), x, **options).module == "1"

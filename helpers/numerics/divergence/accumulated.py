@@ -22,6 +22,7 @@ from helpers.numerics.trace.sensitivity import FP8_ULPS, scaled
 
 MOST_INHERITED = 10  # ULPs of noise that are assumed at most, where none was measured
 UNSTABLE = 8  # A's gain counts up to this many times B's, so that neither excuses its own formula
+SMALL = 0.125  # a share of the rows, or a typical row's error, that leaves the scale as it was
 SPREAD = 2  # after a near-tie, most rows may be off by this many times a call's worst input
 
 
@@ -134,6 +135,10 @@ class Accumulated:
         own = storage_allowance(self._dtype) or allowance(self._dtype, OWN_ULPS)
         limit = own + growth * (_ulp(self._dtype) + SPREAD * inherited)
         if typical > limit and flips.share < 1 and not call.backward:
+            return False
+        few_spoilt = max(flips.share, 1 / len(rows), typical) < SMALL and not call.backward
+        scale_alone = Distance(_ulp(torch.float64), 0 * rows, 0 * rows, found.scale)
+        if few_spoilt and judge.verdict(slot, scale_alone).wrong:  # it is the median row's scale
             return False
         if typical >= BLIND or (typical > limit and call == MODEL):  # then no row agrees
             self.blind.append(slot)

@@ -100,7 +100,8 @@ class Search:
                 wrong.append(slot)
         if wrong:
             return Attribution(wrong, None, {wrong[0].call})
-        self.inconclusive.append(f"{names_of(suspects)}, but by a rule of thumb: {self.notes[-1]}")
+        why = f"which passed only by a rule of thumb: {self.notes[-1]}"
+        self.inconclusive.append(f"{names_of(suspects)}, {why}")
         return None
 
     def _isolate(self, isolation: Isolation, suspects: list[Slot]) -> Attribution | None:
@@ -112,7 +113,7 @@ class Search:
             first = unshown
         judge = isolation.judge
         if first is None:
-            if blind := [s for s in suspects if judge.verdict(s).status == "inconclusive"]:
+            if blind := [slot for slot in suspects if self._is_inconclusive(slot, judge)]:
                 self.inconclusive.append(_blind(blind))
             return None
         wrong = suspects[suspects.index(first) :]
@@ -122,12 +123,19 @@ class Search:
         root_cause = causes.get(first, first.call)
         return Attribution(wrong, root_cause, {root_cause, *causes.values()}, judge)
 
+    def _is_inconclusive(self, slot: Slot, isolated: Judge) -> bool:
+        """Return whether a pass says nothing: the noise is huge, or the results are far apart."""
+        found = self.judge.distance(slot)
+        is_result = slot.call == MODEL and is_inexact(self.pairing.a[slot].dtype)
+        if is_result and found and found.rows.median() >= BLIND:
+            return True
+        return isolated.verdict(slot).status == "inconclusive"
+
     def _only_in_first_run(self, isolation: Isolation, before: Slot | None) -> Slot | None:
         """Return an output that is wrong in the first run, although the patched rerun passed it.
 
         A bug may strike once, or depend on memory that the patch rewrites.
         """
-        unexplained = []
         for slot, found, inherited in self._jumps(before):
             if isolation.judge.error(slot) > found.worst() / 2:
                 continue  # the rerun showed this error, and judged it
@@ -141,11 +149,6 @@ class Search:
             is_isolated = not inherited or found.whole == math.inf
             if is_isolated and isolation.judge.verdict(slot, found).wrong:
                 return slot
-            if found.rows.median() >= BLIND:  # a flipped choice or threshold spoils only a few rows
-                unexplained.append(slot)
-        if unexplained:
-            why = "whose large errors show only while earlier rounding reaches them"
-            self.inconclusive.append(f"{names_of(unexplained)}, {why}")
         return None
 
     def _jumps(self, before: Slot | None) -> Iterator[tuple[Slot, Distance, float]]:

@@ -119,9 +119,10 @@ def with_part(values: Tensor, part: Tensor, select: Select | None) -> Tensor:
         if select is None:
             patched.copy_(part)
             return patched
-        places = torch.arange(values.numel(), device=values.device).reshape(values.shape)
-        patched.put_(select(places), part)
-        if not compare(select(patched), part).equal:
+        places = select(torch.arange(values.numel(), device=values.device).reshape(values.shape))
+        # Checked first, since on a GPU an index out of range ends the process's use of CUDA.
+        valid = places.dtype == torch.int64 and ((places >= 0) & (places < values.numel())).all()
+        if not (valid and compare(select(patched.put_(places, part)), part).equal):
             raise ValueError("select does more than pick values")
     return patched
 

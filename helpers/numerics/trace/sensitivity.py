@@ -101,7 +101,7 @@ class Perturber:
 
         def measure(slot: Slot, values: Tensor) -> None:
             before = baseline.trace.get(slot) if slot in slots else None
-            if before and before.shape == values.shape:
+            if before and before.shape == values.shape == self.trace[slot].shape:
                 with torch.autocast(values.device.type, enabled=False):
                     distances[slot] = distance(as_rows(values), as_rows(before.load()), dtype)
 
@@ -181,8 +181,7 @@ def with_sensitivity(
 
     def gain(slot: Slot, samples: list[Sample]) -> Noise:
         noise = Noise.of(one.distances[slot] for one in samples if slot in one.distances)
-        fits = len(noise.rows) in (1, trace[slot].shape[:-1].numel())
-        return scaled(noise, 1 / eps) if fits else Noise()
+        return scaled(noise, 1 / eps)
 
     gains = {slot: Gain(*(gain(slot, samples) for samples in groups)) for slot in slots}
     decisions = []
