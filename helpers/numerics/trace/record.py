@@ -60,7 +60,7 @@ class ModelProgram(Program):
         # An input with a graph would be cloned, and so lose its strides and what shares its memory.
         detach = cache(lambda x: x if x.is_leaf else x.detach().requires_grad_())
         args, kwargs = map_tensors(lambda _, values: detach(values), (self.args, self.kwargs))
-        return Program.repeatable(replace(self, args=args, kwargs=kwargs))  # type: ignore[return-value]
+        return Program.repeatable(replace(self, args=args, kwargs=kwargs))
 
     def fresh_inputs(self) -> tuple[Any, Any]:
         """Return the arguments, with copies of the tensors that keep their strides and aliasing."""
@@ -158,6 +158,7 @@ class Recorder:
         self.trace = Trace(set(wrappers.plain_names(program.fn).values()), program.loss is not None)
         self.open_calls: list[_OpenCall] = []
         self._counts: Counter[str] = Counter()
+        self._dtypes: dict[nn.Module, set[torch.dtype]] = {}
         self._cleanup = ExitStack()
         self._blocks_after: dict[str, int] = {}
         self._by_memory: weakref.WeakKeyDictionary[Any, dict[Any, StoredTensor]]
@@ -194,7 +195,7 @@ class Recorder:
         call, trace = Call(name, self._counts[name]), self.trace
         self._counts[name] += 1
         trace.caller[call] = self.open_calls[-1].call if self.open_calls else None
-        trace.dtypes[call] = {parameter.dtype for parameter in module.parameters()}
+        trace.dtypes[call] = set(self._parameter_dtypes(module))
         inputs = {}
         with _unwatched():
             for path, values in (*tensors_in(args), *tensors_in(kwargs)):
@@ -252,6 +253,14 @@ class Recorder:
         if program.select is None:
             self._keep_other_results(result)
         return result
+
+    def _parameter_dtypes(self, module: nn.Module) -> set[torch.dtype]:
+        """Return the dtypes of a module's parameters, and walk each submodule only once a run."""
+        if module not in self._dtypes:
+            self._dtypes[module] = {p.dtype for p in module._parameters.values() if p is not None}
+            for child in module.children():
+                self._dtypes[module] |= self._parameter_dtypes(child)
+        return self._dtypes[module]
 
     def _keep_other_results(self, result: Any) -> None:
         """Record the result's numbers, its arrays, and the tensors in objects such as a cache."""

@@ -193,7 +193,7 @@ class TensorStore:
 def same_bits(a: Tensor, b: Tensor) -> bool:
     """Return `bitwise_equal(a, b)`, with one wait for the GPU however large the tensors are."""
     alike = a.dtype == b.dtype and a.device == b.device and a.itemsize in SIGNED
-    if alike and a.is_cuda and is_plain(a) and is_plain(b):
+    if alike and is_plain(a) and is_plain(b):
         return torch.equal(a.view(SIGNED[a.itemsize]), b.view(SIGNED[b.itemsize]))
     return bitwise_equal(a, b)
 
