@@ -1,7 +1,9 @@
 """What `from_pretrained` does before it reads a value: build the model, and place each tensor."""
 
 import copy
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -41,8 +43,6 @@ def build(settings: Mapping[str, Any]) -> Any:
 
     import transformers
     from transformers.initialization import meta_device_safe_creation_ops
-
-    from helpers.checks.models.configurations import quiet
 
     if kind not in transformers.CONFIG_MAPPING:
         raise Skip(f"transformers {transformers.__version__} has no model type {kind!r}")
@@ -146,3 +146,17 @@ def convert(
 def prefixed_names(name: str, prefix: str) -> tuple[str, ...]:
     """Return a name as it is, and with the base model's prefix added or removed."""
     return name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence warnings, and transformers' log."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(level)

@@ -45,7 +45,11 @@ class Snapshot:
 
     def retake(self) -> "Snapshot":
         """Return a snapshot of the same things, as they are now."""
-        return Snapshot(*self._roots, weights=self._all_weights)
+        now = Snapshot(*self._roots, weights=self._all_weights)
+        for weight in self._copies:  # `restore` may overwrite these
+            if weight in now._versions and weight not in now._copies:
+                now._copies[weight] = _on_cpu(weight)
+        return now
 
     def copying_on_write(self) -> EagerDispatchMode:
         """Return a context that copies a weight before an operator first writes to it."""

@@ -77,8 +77,11 @@ def test_large_weights_are_copied_on_a_write_or_else_named(monkeypatch):
     with saved.copying_on_write(), torch.no_grad():
         torch._foreach_add_([model.weight[:1]], 1)
         torch.ones(2, out=model.bias)
+    after, now = [weight.clone() for weight in model.parameters()], saved.retake()
     saved.restore()
     assert_same(list(model.parameters()), before)
+    now.restore()
+    assert_same(list(model.parameters()), after)
 
     saved, model.note = Snapshot(model), "set after the snapshot"
     with torch.no_grad():

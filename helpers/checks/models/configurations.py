@@ -4,18 +4,15 @@ import copy
 import difflib
 import json
 import os
-import re
 import tempfile
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import logging
 
+from helpers.checkpoints.hub import is_hub_id
+from helpers.checkpoints.loader import quiet
 from helpers.runtime.errors import InputError
 from helpers.runtime.text import in_short
 
@@ -96,18 +93,6 @@ def attention_of(model: Any) -> str:
     return str(model.config.get_text_config(decoder=True)._attn_implementation)
 
 
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Silence warnings, and transformers' log."""
-    level = logging.get_verbosity()
-    logging.set_verbosity(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.set_verbosity(level)
-
-
 def _read(name: str) -> PreTrainedConfig:
     """Read a configuration in any encoding of JSON. transformers reads only plain UTF-8."""
     file = Path(name, "config.json") if Path(name).is_dir() else Path(name)
@@ -126,5 +111,5 @@ def _require_file(name: str) -> None:
     if Path(name).is_dir():
         if not Path(name, "config.json").is_file():
             raise InputError(f"{name}: has no config.json")
-    elif not (Path(name).exists() or re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)):
+    elif not (Path(name).exists() or is_hub_id(name)):
         raise InputError(f"{name}: there is no such folder, and it is no hub id")

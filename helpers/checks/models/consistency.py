@@ -14,13 +14,13 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from helpers.checkpoints.loader import quiet
 from helpers.checks.models.catalogue import ATTENTION, DEFAULT, NAMES, PLAIN
 from helpers.checks.models.configurations import (
     ConfigSource,
     attention_of,
     config_of,
     is_architecture,
-    quiet,
 )
 from helpers.checks.models.experiments import Experiments
 from helpers.checks.models.model_report import Disagreement, ModelCheck

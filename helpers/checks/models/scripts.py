@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from helpers.checkpoints.loader import quiet
 from helpers.checks.models import paths
-from helpers.checks.models.configurations import ConfigSource, attention_of, quiet
+from helpers.checks.models.configurations import ConfigSource, attention_of
 from helpers.checks.models.paths import Ids, Logits
 from helpers.checks.models.scenarios import Scenario
 from helpers.runtime.text import some_of

@@ -14,14 +14,8 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from helpers.checks.models.configurations import (
-    LIMITS,
-    SPANS,
-    ConfigSource,
-    config_of,
-    is_token_id,
-    quiet,
-)
+from helpers.checkpoints.loader import quiet
+from helpers.checks.models.configurations import LIMITS, SPANS, ConfigSource, config_of, is_token_id
 from helpers.runtime.errors import InputError
 from helpers.runtime.text import in_short
 

@@ -104,7 +104,7 @@ def computed_buffers(model: Any, notes: list[str]) -> dict[str, Shaped[Tensor, "
     from transformers.initialization import meta_device_safe_creation_ops
     from transformers.modeling_utils import local_torch_dtype
 
-    from helpers.checks.models.configurations import quiet
+    from helpers.checkpoints.loader import quiet
 
     dtype = model.dtype if is_wide_float(model.dtype) else torch.get_default_dtype()
     failures: list[str] = []
