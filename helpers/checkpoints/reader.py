@@ -99,13 +99,13 @@ class Checkpoint(Mapping[str, Tensor]):
         """Return a tensor's dtype, shape and place, without its values."""
         return self.pick(self.entries, name)
 
-    def with_prefix(self, prefixes: tuple[str, ...]) -> dict[str, Entry]:
-        """Return the `entries` whose names have one of these prefixes, from fewer headers."""
+    def starting(self, starts: tuple[str, ...]) -> dict[str, Entry]:
+        """Return the `entries` whose names have one of these starts, from fewer headers."""
         found: dict[str, Entry] = {}
         for shard in self.shards:
             with suppress(InputError):
-                if may_hold(self.folder / shard, prefixes):
-                    found |= {n: e for n, e in self.header(shard).items() if n.startswith(prefixes)}
+                if may_hold(self.folder / shard, starts):
+                    found |= {n: e for n, e in self.header(shard).items() if n.startswith(starts)}
         return found
 
     def pick(self, entries: Mapping[str, Entry], name: str) -> Entry:

@@ -64,7 +64,7 @@ def find_module(checkpoint: Checkpoint, module: str) -> Stored:
 def _located(checkpoint: Checkpoint, module: str) -> tuple[Stored, dict[str, Entry]]:
     """Return a module of a known format, and its other tensors that may act on its weight."""
     prefixes = module.removesuffix("_weight"), "._".join(module.rsplit(".", 1))  # torchao adds "_"
-    entries = checkpoint.with_prefix(prefixes)
+    entries = checkpoint.starting(prefixes)
     indexed = [name for name in checkpoint.weight_map if name.startswith(prefixes)]
     names = group_by_module([*indexed, *entries]).get(module)
     if names is None:
