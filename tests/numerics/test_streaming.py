@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import gc
 import os
 import shutil
 import tempfile
@@ -46,6 +47,7 @@ def with_a_bug(depth):
 
 def peak_of(call):
     """Return the most bytes that PyTorch's allocator held at once, in tensors of some size."""
+    gc.collect()  # or what an earlier call left would be freed, and counted, in this one
     with torch.profiler.profile(profile_memory=True) as profile:
         call()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]

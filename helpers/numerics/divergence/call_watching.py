@@ -49,6 +49,7 @@ def record_call(
         watching.enter_context(triton_launches(graph))
         watching.enter_context(graph)
         watcher.run()
+    watcher.observer = None  # a cycle, which would keep the graph's tensors on the GPU
     return Recording(graph, watcher.result)
 
 

@@ -89,7 +89,7 @@ class GraphDiff:
     def __init__(self, a: OpGraph, b: OpGraph, dtype: torch.dtype) -> None:
         self.a, self.b = a, b
         self.tolerance = Tolerance(dtype, 1 if is_fp8(dtype) else OWN_ULPS)  # FP8 only stores
-        self.error = cache(self._error)
+        self.error = cache(partial(_error, dtype=dtype))
         self._by_shape: dict[tuple[bool, torch.Size], list[Value]] = defaultdict(list)
         for in_a, graph in ((True, a), (False, b)):
             for value in graph.values:
@@ -236,12 +236,6 @@ class GraphDiff:
     def _agree(self, a: Value, b: Value, at: Mismatch) -> bool:
         return self.error(a, b) <= self.match_limit(a, b, at)
 
-    def _error(self, a: Value, b: Value) -> float:
-        expected, actual = a.tensor, b.tensor
-        if _shape(a) == _shape(b):
-            actual = actual.reshape(expected.shape)
-        return _error_between(actual, expected, self.tolerance.dtype)
-
 
 def _earliest_fix(
     diff: GraphDiff,
@@ -305,6 +299,12 @@ def _has_unknown_inputs(value: Value) -> bool:
 
 def _shape(value: Value) -> torch.Size:
     return value.tensor.squeeze().shape
+
+
+def _error(a: Value, b: Value, dtype: torch.dtype) -> float:
+    """Return the relative error between two values, whose shapes may differ by axes of one."""
+    actual = b.tensor.reshape(a.tensor.shape) if _shape(a) == _shape(b) else b.tensor
+    return _error_between(actual, a.tensor, dtype)
 
 
 def _error_between(b: Tensor, a: Tensor, dtype: torch.dtype | None = None) -> float:
