@@ -143,8 +143,8 @@ class _Round:
 
     def _expect(self, result: Parts) -> str:
         if not any(values.numel() for values in result.values()):
-            said = "returns no tensor with values, so nothing can be checked against it"
-            raise ValueError(f"{self.reference} {said}")
+            problem = "returns no tensor with values, so nothing can be checked against it"
+            raise ValueError(f"{self.reference} {problem}")
         for path, values in result.items():
             if is_mostly_nonfinite(values):
                 self.expected = []

@@ -10,7 +10,7 @@ from torch import Tensor
 def pad(
     requests: Sequence[Int[Tensor, " tokens"]],
 ) -> tuple[Int[Tensor, "batch longest"], Bool[Tensor, "batch longest"]]:
-    """The rectangle of tokens, and which of them are real. The others can have any value."""
+    """Return the padded tokens, and which of them are real. The others can have any value."""
     lengths = torch.tensor([len(request) for request in requests])
     longest = int(lengths.max())
     ends = lengths.cumsum(0)[:, None]
@@ -22,5 +22,5 @@ def pad(
 def unpad(
     logits: Float[Tensor, "batch longest vocabulary"], requests: Sequence[Int[Tensor, " tokens"]]
 ) -> list[Float[Tensor, "tokens vocabulary"]]:
-    """Each request's own part of the result."""
+    """Return each request's own part of the result."""
     return [row[-len(request) :] for row, request in zip(logits, requests, strict=True)]

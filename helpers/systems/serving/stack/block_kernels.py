@@ -11,13 +11,13 @@ Rows = Float[Tensor, "rows width"]
 
 
 def block(x: Rows, start: int, strides: tuple[int, ...]) -> Float[Tensor, "rows block"]:
-    """The memory of up to BLOCK columns of `x`, from column `start`."""
+    """Return the memory of up to BLOCK columns of `x`, from column `start`."""
     shape = len(x), min(BLOCK, x.shape[1] - start)
     return x.as_strided(shape, strides, x.storage_offset() + start * strides[1])
 
 
 def rms_norm(x: Rows, weight: Float[Tensor, " width"]) -> Rows:
-    """Each row over its root mean square, times a weight for each column."""
+    """Return each row over its root mean square, times a weight for each column."""
     rows, width = x.shape
     squares = x.new_zeros(rows, 1)
     for start in range(0, width, BLOCK):
@@ -31,7 +31,7 @@ def rms_norm(x: Rows, weight: Float[Tensor, " width"]) -> Rows:
 
 
 def swiglu(gate: Rows, up: Rows) -> Rows:
-    """The MLP's activation: silu(gate) * up."""
+    """Return the MLP's activation: silu(gate) * up."""
     rows, columns = gate.shape
     result = gate.new_zeros(rows, columns)
     for start in range(0, columns, BLOCK):

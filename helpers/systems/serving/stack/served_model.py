@@ -124,7 +124,7 @@ class Model(nn.Module):
         real: Bool[Tensor, "batch tokens"] | None = None,
         cache: Cache | None = None,
     ) -> Float[Tensor, "batch tokens vocabulary"]:
-        """`real` is false for padding. With a cache, the tokens follow those that it holds."""
+        """Return the logits. `real` is false for padding. The tokens follow any in the cache."""
         real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real
         positions, real = (real.cumsum(1) - 1, real) if cache is None else cache.admit(real)
         x, angles = self.embedding(tokens), self.rotary(positions)

@@ -29,13 +29,13 @@ class Server:
         self.cache = Cache()
 
     def score(self, requests: Requests) -> list[Float[Tensor, "tokens vocabulary"]]:
-        """Each request's logits, from one batch."""
+        """Return each request's logits, from one batch."""
         return unpad(self._prefill(requests), requests)
 
     def decode(
         self, tokens: Int[Tensor, "batch total"], prompt: int
     ) -> Iterator[Float[Tensor, "batch vocabulary"]]:
-        """The logits after the first `prompt` tokens, and after each later one, fed singly."""
+        """Yield the logits after the first `prompt` tokens, and after each decode step."""
         yield self._prefill(list(tokens[:, :prompt]))[:, -1]
         for column in range(prompt, tokens.shape[1]):
             yield self.model(tokens[:, column, None], cache=self.cache)[:, -1]
@@ -43,7 +43,7 @@ class Server:
     def generate(
         self, requests: Requests, steps: int, temperature: float = 0.7, top_p: float = 0.9
     ) -> Int[Tensor, "batch steps"]:
-        """The next `steps` tokens of each request."""
+        """Return the next `steps` tokens of each request."""
         if steps < 1:
             raise ValueError(f"steps must be at least 1, not {steps}")
         drawn = [sample(self._prefill(requests)[:, -1], temperature, top_p)]

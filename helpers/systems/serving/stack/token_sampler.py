@@ -8,7 +8,7 @@ from torch import Tensor
 def sample(
     logits: Float[Tensor, "batch vocabulary"], temperature: float, top_p: float
 ) -> Int[Tensor, " batch"]:
-    """A token for each row, from PyTorch's random numbers."""
+    """Draw a token for each row, from PyTorch's random numbers."""
     if not (temperature > 0 and 0 < top_p <= 1):
         raise ValueError("temperature must be above 0, and top_p above 0 and at most 1")
     ranked, tokens = logits.sort(dim=-1, descending=True)

@@ -14,7 +14,7 @@ IGNORED = ("causal_mask", "step_count")
 
 
 def load(checkpoint: Path) -> Model:
-    """The checkpoint's model, ready to serve."""
+    """Return the checkpoint's model, ready to serve."""
     tensors = {}
     for name, tensor in load_file(checkpoint).items():
         if not name.endswith(IGNORED):
