@@ -146,7 +146,7 @@ def check_decode(
     generator, results = torch.Generator().manual_seed(seed), []
     for index, phase in enumerate(phases):
         shape = phase.batch, phase.total
-        tokens = torch.randint(vocab_size, shape, generator=generator).to(device)
+        tokens = torch.randint(vocab_size, shape, generator=generator, device="cpu").to(device)
         run_eager = partial(_eager_steps, eager, tokens, phase)
         run_graphed = partial(_steps, graphed, tokens, phase)
         results.append(_run_phase(index, phase, run_eager, run_graphed))

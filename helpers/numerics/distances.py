@@ -55,7 +55,8 @@ def distance(
 ) -> Distance:
     """Return the errors, with rows on the first axis. `dtype` is the precision, if coarser."""
     actual, expected = as_tensor(actual), as_tensor(expected)
-    gaps, sizes, excess, scales, masked, dots = torch.zeros(6, len(expected), dtype=torch.float64)
+    totals = torch.zeros(6, len(expected), dtype=torch.float64, device="cpu")
+    gaps, sizes, excess, scales, masked, dots = totals
     if not expected.numel():
         return Distance(0.0, gaps, masked)
     actual, expected = actual.reshape(len(actual), -1), expected.reshape(len(expected), -1)
@@ -133,7 +134,8 @@ def _of_block(actual: Tensor, expected: Tensor, eps: float) -> Float64[Tensor, "
         gap, e = gap.where(~masks, 0.0), e.where(~masks, 0.0)
     sizes = _norms(e)
     excess, scale = _standing_out(gap.nan_to_num(0, 0, 0), e, sizes, eps)
-    dot = torch.linalg.vecdot(gap, e / sizes[:, None].to(e)).nan_to_num(0.0, 0.0, 0.0) * sizes
+    # Not vecdot, which autocast would run in half precision.
+    dot = (gap * (e / sizes[:, None].to(e))).sum(1).nan_to_num(0.0, 0.0, 0.0) * sizes
     columns = _norms(gap), sizes, excess, scale, masked, dot
     return torch.stack([column.double() for column in columns]).cpu()
 

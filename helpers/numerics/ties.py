@@ -70,7 +70,7 @@ class Ties:
         """Add the choices of a run, and of the same run with its values perturbed by one ULP."""
         for number, choice in enumerate(clean):
             scores = _finite(choice.scores)
-            noise = torch.zeros(len(scores), dtype=torch.float64)
+            noise = scores.new_zeros(len(scores))
             for run in perturbed:
                 if number < len(run) and run[number].scores.shape == scores.shape:
                     noise = noise.maximum((_finite(run[number].scores) - scores).abs().amax(1))
@@ -91,7 +91,7 @@ class Ties:
         slack = slack + allowance(choice.scores.dtype, 1) * _range(scores)
         ours, theirs = _ranked(own, choice.picked), _ranked(scores, picked)
         margin = sum((s.gather(1, ours) - s.gather(1, theirs)).abs() for s in (own, scores))
-        share = (torch.as_tensor(margin).amax(1) / slack).nan_to_num(0.0)
+        share = (torch.as_tensor(margin, device="cpu").amax(1) / slack).nan_to_num(0.0)
         differs, near = (picked != choice.picked).any(1), share <= 1
         same_row = (own - scores).norm(dim=1) < _range(scores) / 2  # padding has no counterpart
         self.followed += int((differs & near).sum())

@@ -79,7 +79,7 @@ def plan_for(config: Any, ordinary: Ids, longest: int, seed: int) -> Plan:
     samples = []
     for length, cut in sorted(sizes):
         others = min(length - cut, positions - length, MOST_OTHERS)
-        picks = torch.randint(len(ordinary), (length + others,), generator=generator)
+        picks = torch.randint(len(ordinary), (length + others,), generator=generator, device="cpu")
         samples.append(Sample(*ordinary[picks].split([cut, length - cut, others])))
     return Plan(samples, crossed, missed)
 

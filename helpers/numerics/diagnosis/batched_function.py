@@ -126,7 +126,7 @@ class BatchedFunction:
     def resampled(self, request: Request) -> Request:
         """Return the same shape, filled with other tokens of the requests, so still valid input."""
         pool = self._token_pool(request.shape[1:], request.dtype, request.device)
-        picks = torch.randint(len(pool), (len(request),), generator=self._generator)
+        picks = torch.randint(len(pool), (len(request),), generator=self._generator, device="cpu")
         unchanged = (pool[picks] == upcast(request)).reshape(len(request), -1).all(dim=1).cpu()
         return pool[(picks + unchanged) % len(pool)].to(request.dtype)
 
@@ -135,7 +135,7 @@ class BatchedFunction:
         sizes = upcast(request).abs().double().nan_to_num(0.0, 0.0, 0.0)
         rms = float(sizes.square().mean().sqrt()) or 1.0
         dtype = torch.complex64 if request.is_complex() else torch.float32
-        noise = torch.randn(request.shape, generator=self._generator, dtype=dtype)
+        noise = torch.randn(request.shape, generator=self._generator, dtype=dtype, device="cpu")
         return (8 * rms * noise).to(request)
 
     def replacements(self) -> list[Callable[[Request], Request]]:

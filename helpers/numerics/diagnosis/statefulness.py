@@ -131,7 +131,8 @@ class Statefulness:
             outputs = [self._repeat(earlier[group]) for group in GROUPS]
             if (distances := _pairwise_distances(outputs)) is None:
                 return None
-            same = torch.tensor(GROUPS)[:, None] == torch.tensor(GROUPS)
+            groups = torch.tensor(GROUPS, device="cpu")
+            same = groups[:, None] == groups
             to_own = (distances * same).sum(1) / (same.sum(1) - 1)
             to_other = (distances * ~same).sum(1) / (~same).sum(1)
             if (to_other > GROUP_MARGIN * to_own).all():
@@ -170,8 +171,9 @@ def _drifts(outputs: list[Batch]) -> bool:
         return False
     ranks = distances.unique(return_inverse=True)[1].double()
     generator = torch.Generator().manual_seed(0)
-    orders = torch.rand(1 + PERMUTATIONS, len(outputs), generator=generator).argsort(dim=1).double()
-    orders[0] = torch.arange(len(outputs))
+    draws = torch.rand(1 + PERMUTATIONS, len(outputs), generator=generator, device="cpu")
+    orders = draws.argsort(dim=1).double()
+    orders[0] = torch.arange(len(outputs), device="cpu")
     agreement = ((orders[:, :, None] - orders[:, None]).abs() * ranks).sum((1, 2))
     return bool(agreement[0] > agreement[1:].max())
 

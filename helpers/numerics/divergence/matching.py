@@ -147,6 +147,7 @@ def _layouts(values: Tensor) -> Iterator[Tensor]:
 
 def _sample(values: Tensor) -> Float64[Tensor, " samples"]:
     flat = as_tensor(values).reshape(-1)
-    places = torch.randint(len(flat), (SAMPLES,), generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    places = torch.randint(len(flat), (SAMPLES,), generator=generator, device="cpu")
     wide = flat.float() if flat.itemsize == 1 else flat
     return wide[places.to(flat.device)].double().nan_to_num(0, 0, 0).clamp(-1e4, 1e4).cpu()

@@ -141,7 +141,7 @@ def _fingerprints(arrays: Mapping[str, Any], notes: list[str], what: str) -> dic
                 values = values.long()
             flat = as_tensor(values).reshape(-1)
             count = min(SAMPLES, len(flat))
-            places = torch.arange(count) * (len(flat) - 1) // max(1, count - 1)
+            places = torch.arange(count, device="cpu") * (len(flat) - 1) // max(1, count - 1)
             sample = flat[places.to(flat.device)].cpu().double()
             if is_inexact(flat.dtype):  # a mask holds its own dtype's lowest value
                 sample = sample.clamp(min=torch.finfo(torch.float16).min)

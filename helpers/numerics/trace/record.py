@@ -92,7 +92,7 @@ def observe(
 
 def default_loss(result: Any, select: Select | None, paths: Sequence[str] | None = None) -> Tensor:
     """Return the sum of the outputs, or of those at `paths`, with fixed random weights."""
-    total, outputs = torch.zeros(()), dict(tensors_in(result))
+    total, outputs = torch.zeros((), device="cpu"), dict(tensors_in(result))
     for seed, path in enumerate(outputs if paths is None else paths):
         if path in outputs and outputs[path].requires_grad:
             values = select(outputs[path]) if select else outputs[path]

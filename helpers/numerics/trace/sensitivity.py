@@ -205,7 +205,7 @@ def _float_slots(trace: Trace) -> Iterator[Slot]:
 
 def _score_shifts(choice: Choice, number: int, samples: list[Sample]) -> Tensor:
     """Return, for each row of a choice, the most that any sample moved one of its scores."""
-    shifts = torch.zeros(len(choice.scores))
+    shifts = torch.zeros(len(choice.scores), device="cpu")
     for _, choices in samples:
         if number < len(choices) and choices[number].scores.shape == choice.scores.shape:
             gap = (choices[number].scores.float() - choice.scores.float()).nan_to_num(0, 0, 0)
