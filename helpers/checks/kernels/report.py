@@ -158,7 +158,7 @@ class KernelFinding(Finding):
 
 @dataclass(frozen=True, repr=False)
 class KernelReport(CheckReport):
-    """The result of `check_kernel`: a `CheckReport` whose `evidence` holds `KernelFinding`s.
+    """The result of `check_kernel`: a `CheckReport` whose `evidence` holds `KernelFinding` objects.
 
     Attributes:
         tolerances: For each output and gradient, the largest relative error that any case allowed.

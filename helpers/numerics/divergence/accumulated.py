@@ -212,8 +212,9 @@ def _in_order_of(
     ours: Shaped[Tensor, "rows width"], theirs: Shaped[Tensor, "rows width"]
 ) -> Shaped[Tensor, "rows width"]:
     """Return, for each of our rows, the nearest of theirs."""
-    starts = (x[:, :MATCHED_ON].float().nan_to_num(0, 0, 0) for x in (ours, theirs))
-    return theirs[nearest_rows(*starts)]
+    # On the CPU, since TF32 on a GPU would blur the distances between similar rows.
+    starts = (x[:, :MATCHED_ON].cpu().float().nan_to_num(0, 0, 0) for x in (ours, theirs))
+    return theirs[nearest_rows(*starts).to(theirs.device)]
 
 
 def _ulp(dtype: torch.dtype) -> float:

@@ -10,7 +10,7 @@ from jaxtyping import Float64
 from torch import Tensor
 
 from helpers.numerics.distances import distance
-from helpers.numerics.tensors import as_tensor, coarsest, is_fp8
+from helpers.numerics.tensors import as_tensor, bits, coarsest, is_fp8
 from helpers.numerics.tolerance import allowance
 from helpers.numerics.trace.store import StoredTensor
 
@@ -149,5 +149,5 @@ def _sample(values: Tensor) -> Float64[Tensor, " samples"]:
     flat = as_tensor(values).reshape(-1)
     generator = torch.Generator().manual_seed(0)
     places = torch.randint(len(flat), (SAMPLES,), generator=generator, device="cpu")
-    wide = flat.float() if flat.itemsize == 1 else flat
-    return wide[places.to(flat.device)].double().nan_to_num(0, 0, 0).clamp(-1e4, 1e4).cpu()
+    picked = bits(flat)[places.to(flat.device)].cpu()  # a GPU cannot index every dtype
+    return picked.view(flat.dtype).double().nan_to_num(0, 0, 0).clamp(-1e4, 1e4)
