@@ -76,6 +76,6 @@ def test_the_shipped_book_runs_and_builds_and_is_never_written_to(repository, tm
     run(casebook, "new", "my-case", cwd=work)
     assert "3 held" in run(casebook, "run", "my-case", "--strict", cwd=work)
     run(casebook, "build", cwd=work)
-    assert "NVIDIA H100" in (work / "_build/html/chapters/mamba2-padding.html").read_text()
+    assert "NVIDIA H200" in (work / "_build/html/chapters/mamba2-padding.html").read_text()
     assert "chapters/my-case.html" in (work / "_build/html/index.html").read_text()
     assert snapshot(packages) == before
