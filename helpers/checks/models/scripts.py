@@ -8,6 +8,7 @@ import pprint
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -128,8 +129,10 @@ def _is_stock(module: str) -> bool:
 
 def _config_lines(config: PreTrainedConfig) -> list[str]:
     """Return code that sets `config`, from the settings that differ from its class's defaults."""
-    with quiet():
-        defaults = {} if config.has_no_defaults_at_init else type(config)().to_dict()
+    defaults = {}  # where the class has none, the script spells out more settings
+    if not getattr(config, "has_no_defaults_at_init", False):  # later releases drop this flag
+        with quiet(), suppress(TypeError, ValueError):
+            defaults = type(config)().to_dict()
     settings = {
         name: value
         for name, value in config.to_diff_dict().items()
