@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from helpers.numerics.modes import EagerDispatchMode
 from helpers.numerics.nested import attributes_of, children, is_opaque, tensors_in
 from helpers.numerics.report import Skip
-from helpers.numerics.tensors import bitwise_equal, is_plain, overwrite
+from helpers.numerics.tensors import bitwise_equal, is_plain, overwrite, version_of
 from helpers.runtime.text import some_of
 
 DEEPEST = 8  # a cache holds caches, which hold lists of layers, which hold lists of tensors
@@ -61,7 +61,7 @@ class Snapshot:
         Raises:
             Skip: A weight has changed, and there is no copy of it. Nothing has been touched.
         """
-        changed = [w for w, (_, version) in self._versions.items() if _version(w) != version]
+        changed = [w for w, (_, version) in self._versions.items() if version_of(w) != version]
         if lost := [self._versions[weight][0] for weight in changed if weight not in self._copies]:
             raise Skip(f"the model changed its weights as it ran ({some_of(lost)})")
         for undo in self._undo:
@@ -69,7 +69,7 @@ class Snapshot:
         for weight, values in self._copies.items():
             if _reset(weight, values) and not weight.is_inference():
                 torch.autograd.graph.increment_version(weight)  # so that other snapshots notice
-            self._versions[weight] = self._versions[weight][0], _version(weight)
+            self._versions[weight] = self._versions[weight][0], version_of(weight)
 
     def _save(self, value: Any, seen: dict[int, Any]) -> Iterable[Any]:
         """Note how to put one value back, and return the values that it holds."""
@@ -106,7 +106,7 @@ class Snapshot:
         for name, weight in root.named_parameters():
             seen[id(weight)] = weight
             if is_plain(weight):
-                self._versions[weight] = name, _version(weight)
+                self._versions[weight] = name, version_of(weight)
         held: list[Any] = list(root.buffers())
         for module in root.modules():
             seen[id(module)] = module
@@ -160,10 +160,6 @@ def _random_states() -> Iterable[Callable[[], Any]]:
 
 def _on_cpu(values: Tensor) -> Tensor:
     return values.detach().to("cpu", copy=True)
-
-
-def _version(values: Tensor) -> int:
-    return 0 if values.is_inference() else values._version
 
 
 def _reset(tensor: Tensor, values: Tensor) -> bool:

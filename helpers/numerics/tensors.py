@@ -115,6 +115,11 @@ def flatten(result: Any) -> dict[str, Shaped[Tensor, "..."]]:
     return {leaf.path: as_dense(leaf.value) for leaf in leaves(result) if is_numeric(leaf.value)}
 
 
+def version_of(values: Tensor) -> int:
+    """Return autograd's count of writes in place. An inference tensor has none, and gives 0."""
+    return 0 if values.is_inference() else values._version
+
+
 def overwrite(tensor: Tensor, values: Tensor) -> None:
     """Change a tensor's memory, unseen by autograd. A broadcast axis is written once."""
     once = tuple(slice(None) if step else slice(1) for step in tensor.stride())
@@ -134,7 +139,7 @@ def pieces(tensor: Shaped[Tensor, "..."]) -> Iterator[Shaped[Tensor, " piece"]]:
             yield from pieces(part)
 
 
-def bits(values: Shaped[Tensor, " n"]) -> Shaped[Tensor, " n"]:
+def bits(values: Shaped[Tensor, "*shape"]) -> Shaped[Tensor, "*shape"]:
     """Return the values' bits as signed integers."""
     return values.view(SIGNED[values.element_size()])
 
@@ -143,6 +148,8 @@ def bitwise_equal(a: Shaped[Tensor, "..."], b: Shaped[Tensor, "..."]) -> bool:
     """Return whether two tensors have the same shape, dtype and bits, on any devices."""
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
+    if a.device == b.device and a.itemsize in SIGNED and is_plain(a) and is_plain(b):
+        return torch.equal(bits(a), bits(b))  # one wait for a GPU, however large they are
     pairs = zip(pieces(as_tensor(a)), pieces(as_tensor(b)), strict=True)
     return all(torch.equal(bits(x), bits(y.to(x.device))) for x, y in pairs)
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from helpers.numerics.comparison import compare
 from helpers.numerics.distances import Distance, as_rows, distance
 from helpers.numerics.divergence.pairing import Pairing
-from helpers.numerics.tensors import coarsest, is_fp8, is_inexact
+from helpers.numerics.tensors import bitwise_equal, coarsest, is_fp8, is_inexact
 from helpers.numerics.tolerance import Noise, Tolerance, Verdict
 from helpers.numerics.trace.data import MODEL, Call, Slot, Trace
-from helpers.numerics.trace.store import StoredTensor, same_bits
+from helpers.numerics.trace.store import StoredTensor
 
 OWN_ULPS = 3  # what one module's own rounding adds
 EQUAL = Distance(0.0, Noise().rows, Noise().rows)
@@ -155,7 +155,7 @@ def distance_between(b: Tensor, a: Tensor, dtype: torch.dtype | None = None) -> 
     """
     if b.is_cpu:
         b = b.to(a.device)
-    if same_bits(b, a):
+    if bitwise_equal(b, a):
         return EQUAL
     return distance(as_rows(b), as_rows(a), dtype)
 

@@ -22,15 +22,17 @@ from helpers.numerics.nested import is_numeric, leaves, map_tensors, tensors_in
 from helpers.numerics.program import Program
 from helpers.numerics.tensors import (
     as_dense,
+    bitwise_equal,
     is_inexact,
     is_plain,
     overwrite,
     random_grad_like,
     same_layout,
+    version_of,
 )
 from helpers.numerics.trace import gradient_shares as shares
 from helpers.numerics.trace.data import MODEL, Call, Slot, Trace
-from helpers.numerics.trace.store import StoredTensor, TensorStore, same_bits
+from helpers.numerics.trace.store import StoredTensor, TensorStore
 
 Select = Callable[[Tensor], Tensor]
 Patch = Callable[[Slot, Tensor], Tensor]
@@ -105,7 +107,7 @@ def default_loss(result: Any, select: Select | None, paths: Sequence[str] | None
 def with_part(values: Tensor, part: Tensor, select: Select | None) -> Tensor:
     """Return `values`, or a copy in which what `select` picks is `part`. Gradients pass through."""
     picked = select(values) if select else values
-    if picked.shape != part.shape or same_bits(as_dense(picked), part):
+    if picked.shape != part.shape or bitwise_equal(as_dense(picked), part):
         return values
     if not is_inexact(values.dtype) and values.shape != part.shape:
         return values  # indices into another layout would not be valid here
@@ -204,7 +206,7 @@ class Recorder:
                     trace.dtypes[call].add(torch.get_autocast_dtype(values.device.type))
                 tracked = values.requires_grad and torch.is_grad_enabled()
                 edge = shares.edge_of(values) if tracked else None
-                inputs[path] = _Input(values, _version(values), edge)
+                inputs[path] = _Input(values, version_of(values), edge)
         self.open_calls.append(_OpenCall(call, inputs, shares.next_number(), self.store.added))
 
     def leave_call(self, name: str, module: nn.Module, args: Any, result: Any) -> Any:
@@ -329,7 +331,7 @@ class Recorder:
             slot = Slot(opened.call, path, True)
             before, after = self.trace.get(slot), self._selected(slot, values)
             if before and after is not None and not before.holds(after):
-                self.trace.overwritten[slot] = _version(values) != version
+                self.trace.overwritten[slot] = version_of(values) != version
 
     def _require_room(self, forward_bytes: int) -> None:
         """Refuse now if the rest of the run will not fit. Gradients take as much room again."""
@@ -348,7 +350,7 @@ class Recorder:
         nodes = range(opened.first_node, shares.next_number())
         passed_on = {shares.edge_of(values) for values in watched.values() if values.requires_grad}
         for path, (values, version, edge) in opened.inputs.items():
-            changed = _version(values) != version
+            changed = version_of(values) != version
             if changed:  # so it is an output too
                 watched[f"changed input{path}"] = values
             # A view that is changed in place sends its gradient through its base instead.
@@ -487,10 +489,6 @@ def _unwatched() -> AbstractContextManager[Any]:
 
 def _geometry(values: Tensor) -> tuple[Any, ...]:
     return values.storage_offset(), values.shape, values.stride(), values.dtype
-
-
-def _version(values: Tensor) -> int:
-    return 0 if values.is_inference() else values._version
 
 
 def _is_mask(values: Tensor) -> bool:

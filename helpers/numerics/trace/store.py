@@ -16,7 +16,7 @@ import torch
 from jaxtyping import UInt8
 from torch import Tensor
 
-from helpers.numerics.tensors import SIGNED, as_dense, bitwise_equal, is_plain
+from helpers.numerics.tensors import as_dense, bitwise_equal
 from helpers.runtime.errors import InputError
 
 HOST_BYTES = 256 << 20  # small, since the operating system caches the file in whatever RAM is free
@@ -57,7 +57,7 @@ class StoredTensor:
     def holds(self, values: Tensor) -> bool:
         """Return whether it is bitwise identical to a tensor."""
         fits = self.shape == values.shape and self.dtype == values.dtype
-        return fits and same_bits(values, self.load())
+        return fits and bitwise_equal(values, self.load())
 
     def is_copy_of(self, other: "StoredTensor") -> bool:
         """Return whether the two are known to be bitwise identical, without reading either."""
@@ -188,14 +188,6 @@ class TensorStore:
     def _advice(self) -> str:
         elsewhere = "save it on another disk" if self.saving else "set TMPDIR to another disk"
         return f"use shorter inputs or select=, or {elsewhere}"
-
-
-def same_bits(a: Tensor, b: Tensor) -> bool:
-    """Return `bitwise_equal(a, b)`, with one wait for the GPU however large the tensors are."""
-    alike = a.dtype == b.dtype and a.device == b.device and a.itemsize in SIGNED
-    if alike and is_plain(a) and is_plain(b):
-        return torch.equal(a.view(SIGNED[a.itemsize]), b.view(SIGNED[b.itemsize]))
-    return bitwise_equal(a, b)
 
 
 def bytes_of(values: Tensor) -> UInt8[Tensor, " bytes"]:
